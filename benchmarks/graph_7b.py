@@ -22,7 +22,9 @@ def main():
     config = LlamaConfig(
         num_hidden_layers=LAYERS, hidden_size=WIDTH, intermediate_size=HIDDEN, vocab_size=VOCABULARY
     )
-    with FakeTensorMode() if "--fake" in sys.argv else torch.device("meta"):
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True) if "--fake" in sys.argv else torch.device("meta")
+    ):
         model = LlamaForCausalLM(config)
         tokens = torch.zeros(1, TOKENS, dtype=torch.long)
     start = time.perf_counter()

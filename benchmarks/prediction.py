@@ -1,9 +1,9 @@
-"""Predicted beside measured memory, on whatever card this machine has.
+"""Predicted beside measured memory, on whatever GPU this machine has.
 
     python benchmarks/prediction.py
 
 Each model gets a process of its own, so the allocator starts empty. `peak` is that of `measure`;
-`allocated` and `reserved` are torch's own counters, from steps that nothing watched. With no card,
+`allocated` and `reserved` are torch's own counters, from steps that nothing watched. With no GPU,
 it checks the simulation of the CPU instead. Fails if a figure is off by more than 1%.
 """
 
@@ -20,10 +20,10 @@ from torch import nn
 
 from pytest_torchmem import Gpu, measure_steps, simulate
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = "cuda" if ON_CARD else "cpu"
-BATCH, TOKENS = (8, 512) if ON_CARD else (1, 32)
-LAYERS = 6 if ON_CARD else 1
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+BATCH, TOKENS = (8, 512) if ON_GPU else (1, 32)
+LAYERS = 6 if ON_GPU else 1
 STEPS = 3
 
 
@@ -133,7 +133,7 @@ def training_step(build, precision):
 def figures(case):
     step = training_step(*case)
     counters = {}
-    if ON_CARD:
+    if ON_GPU:
         for _ in range(STEPS):
             step()
         counters["allocated"] = torch.cuda.max_memory_allocated()
@@ -144,16 +144,14 @@ def figures(case):
 def compare(name):
     gc.disable()  # As in a simulation.
     real = figures(CASES[name])
-    card = Gpu("this", None, torch.cuda.get_device_capability()) if ON_CARD else "cpu"
-    with simulate(card):
+    gpu = Gpu("this", None, torch.cuda.get_device_capability()) if ON_GPU else "cpu"
+    with simulate(gpu):
         print(json.dumps([figures(CASES[name]), real]))
 
 
 def main():
     print(
-        torch.cuda.get_device_name()
-        if ON_CARD
-        else "No GPU was found: these are the CPU's figures."
+        torch.cuda.get_device_name() if ON_GPU else "No GPU was found: these are the CPU's figures."
     )
     print(f"torch {torch.__version__}\n")
     rows = []

@@ -7,61 +7,60 @@ this package in every run and importing torch takes seconds.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pytest_torchmem.errors import MeasurementError
-    from pytest_torchmem.instruments import measure, measure_steps, register_flops, simulate
-    from pytest_torchmem.instruments.capture import ActivationCapture, capture_activations
-    from pytest_torchmem.instruments.graph import GraphProfile, profile_graph
-    from pytest_torchmem.instruments.layer_profile import LayerProfile, profile_layers
-    from pytest_torchmem.instruments.line_profile import LineProfile, profile_lines
-    from pytest_torchmem.measurement import Measurement
-    from pytest_torchmem.plugin.fixture import TorchmemFixture
-    from pytest_torchmem.simulation.gpus import Gpu
-
-__all__ = [
-    "ActivationCapture",
-    "Gpu",
-    "GraphProfile",
-    "LayerProfile",
-    "LineProfile",
-    "Measurement",
-    "MeasurementError",
-    "TorchmemFixture",
-    "capture_activations",
-    "measure",
-    "measure_steps",
-    "profile_graph",
-    "profile_layers",
-    "profile_lines",
-    "register_flops",
-    "simulate",
-]
-
-_HOMES = {
-    "ActivationCapture": "instruments.capture",
-    "Gpu": "simulation.gpus",
-    "LayerProfile": "instruments.layer_profile",
-    "LineProfile": "instruments.line_profile",
-    "GraphProfile": "instruments.graph",
+_MODULES = {
+    "ActivationCapture": "profilers.activations.capture",
+    "DoesNotFit": "profilers.simulate",
+    "Gpu": "gpus",
+    "GraphNode": "profilers.graph.results",
+    "GraphProfile": "profilers.graph.results",
+    "Layer": "figures",
+    "LayerProfile": "profilers.layers.profile",
+    "LineProfile": "profilers.lines.profile",
     "Measurement": "measurement",
     "MeasurementError": "errors",
+    "Source": "measurement",
     "TorchmemFixture": "plugin.fixture",
-    "capture_activations": "instruments",
-    "measure": "instruments",
-    "measure_steps": "instruments",
-    "profile_layers": "instruments",
-    "profile_lines": "instruments",
-    "profile_graph": "instruments",
-    "register_flops": "instruments",
-    "simulate": "instruments",
+    "capture_activations": "profilers.activations.capture",
+    "measure": "profilers.measure",
+    "measure_steps": "profilers.measure",
+    "profile_graph": "profilers.graph.profile",
+    "profile_layers": "profilers.layers.profile",
+    "profile_lines": "profilers.lines.profile",
+    "register_flops": "profilers.register_flops",
+    "simulate": "profilers.simulate",
 }
 
+if TYPE_CHECKING:
+    from pytest_torchmem.errors import MeasurementError as MeasurementError
+    from pytest_torchmem.figures import Layer as Layer
+    from pytest_torchmem.gpus import Gpu as Gpu
+    from pytest_torchmem.measurement import Measurement as Measurement
+    from pytest_torchmem.measurement import Source as Source
+    from pytest_torchmem.plugin.fixture import TorchmemFixture as TorchmemFixture
+    from pytest_torchmem.profilers.activations.capture import ActivationCapture as ActivationCapture
+    from pytest_torchmem.profilers.activations.capture import (
+        capture_activations as capture_activations,
+    )
+    from pytest_torchmem.profilers.graph.profile import profile_graph as profile_graph
+    from pytest_torchmem.profilers.graph.results import GraphNode as GraphNode
+    from pytest_torchmem.profilers.graph.results import GraphProfile as GraphProfile
+    from pytest_torchmem.profilers.layers.profile import LayerProfile as LayerProfile
+    from pytest_torchmem.profilers.layers.profile import profile_layers as profile_layers
+    from pytest_torchmem.profilers.lines.profile import LineProfile as LineProfile
+    from pytest_torchmem.profilers.lines.profile import profile_lines as profile_lines
+    from pytest_torchmem.profilers.measure import measure as measure
+    from pytest_torchmem.profilers.measure import measure_steps as measure_steps
+    from pytest_torchmem.profilers.register_flops import register_flops as register_flops
+    from pytest_torchmem.profilers.simulate import DoesNotFit as DoesNotFit
+    from pytest_torchmem.profilers.simulate import simulate as simulate
+else:  # Hidden from type checkers, which would otherwise accept any name from this package.
+    __all__ = list(_MODULES)
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_MODULES})

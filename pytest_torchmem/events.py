@@ -1,12 +1,14 @@
 """What a recorder tells the analysis: plain values, in the order in which things happened.
 
-Events come in chunks. A chunk may end inside a scope, but never inside an operator.
+Events come in chunks, which are lists. A chunk may end inside a `Scope`, but not in an operator.
 """
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from pytest_torchmem.notes import Note
 
 Setting: TypeAlias = bool | int | float | str | list["Setting"] | None
 
@@ -18,7 +20,7 @@ class Allocate(NamedTuple):
 
 
 class Free(NamedTuple):
-    """Carries no size: the one that torch reports can be that of an earlier tenant."""
+    """Has no size, because torch may report that of an earlier allocation at the same address."""
 
     device: str
     address: int
@@ -26,31 +28,31 @@ class Free(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Storage:
-    """Memory behind a tracked tensor. Compared by identity, because addresses are reused."""
+    """The memory behind a tracked tensor. Compared by identity, because addresses are reused."""
 
     device: str
     address: int
     size: int
 
 
-class Allocator(NamedTuple):
-    """The state of a caching allocator. It comes after the event that brought it about."""
+class AllocatorState(NamedTuple):
+    """The state of a caching allocator, after the event that changed it."""
 
     device: str
     overhead: int
-    """Allocated beyond what `Allocate` events have asked for: rounding, libraries' workspaces."""
+    """Allocated beyond what `Allocate` events have asked for: rounding, and cuBLAS's workspaces."""
     reserved: int
 
 
-class Sent(NamedTuple):
-    """A collective was handed this many bytes."""
+class BytesSent(NamedTuple):
+    """A collective was given inputs of this size."""
 
     device: str
     size: int
 
 
-class Expire(NamedTuple):
-    """A tracked storage died. For one older than the block, no `Free` says so."""
+class StorageDied(NamedTuple):
+    """A tracked storage was freed. For one that is older than the block, no `Free` is reported."""
 
     storage: Storage
 
@@ -65,21 +67,27 @@ class Role(Enum):
     OTHER = "tracked"
 
 
+STATE_ROLES = (Role.WEIGHTS, Role.BUFFERS, Role.GRADIENTS, Role.OPTIMIZER)
+"""The model's and the optimizer's state. Each of these roles is also a figure."""
+
+
 class Holder(NamedTuple):
+    """A module or an optimizer in one role, such as the gradients of layer 3."""
+
     owner: int
-    """The number of a module or an optimizer."""
+    """The number of the module or the optimizer."""
     role: Role
     layer: int | None
 
 
-class Census(NamedTuple):
-    """All that these holders hold now. What they held before, they have let go."""
+class Holdings(NamedTuple):
+    """All the storages that these holders have now, in place of those that they had before."""
 
-    holdings: Mapping[Holder, tuple[Storage, ...]]
+    storages: Mapping[Holder, tuple[Storage, ...]]
 
 
 class LayerSeen(NamedTuple):
-    """Describes a module; sent again if the description changes."""
+    """Describes a module. It is sent again if the description changes."""
 
     layer: int
     class_name: str
@@ -101,7 +109,7 @@ class Arguments(NamedTuple):
     device: str = "cpu"
     sparse: bool = False
     needs_output: bool = True
-    """Whether the call must allocate if it runs: not so in place, with ``out=`` or on meta."""
+    """Whether the call allocates if it runs. It does not in place, with ``out=`` or on meta."""
 
 
 class Operator(NamedTuple):
@@ -109,11 +117,11 @@ class Operator(NamedTuple):
 
     name: str
     sequence: int = -1
-    """Autograd's number for the next node that it makes, if it may make one."""
+    """The sequence number of the next node that autograd makes, if this operator may make one."""
     arguments: Arguments | None = None
 
 
-class Node(NamedTuple):
+class BackwardNode(NamedTuple):
     """A node of the backward pass starts."""
 
     name: str
@@ -121,22 +129,24 @@ class Node(NamedTuple):
 
 
 class End(NamedTuple):
-    """The innermost `Operator` or `Node` ends."""
+    """The innermost `Operator` or `BackwardNode` ends."""
 
 
 class Abort(NamedTuple):
-    """Checkpointing has recomputed all it needs, and breaks off the current operator."""
+    """Checkpointing has recomputed all that it needs, and stops the current operator."""
 
 
 class Scope(Enum):
+    """A kind of Python call that changes how the events inside it are counted."""
+
     MODULE = auto()
     BACKWARD = auto()
     OPTIMIZER = auto()
     CLOSURE = auto()
     RECOMPUTATION = auto()
     COMPILER = auto()
-    COLLECTOR = auto()
-    RULE = auto()
+    GARBAGE_COLLECTION = auto()
+    FLOP_RULE = auto()
 
 
 class Enter(NamedTuple):
@@ -144,77 +154,61 @@ class Enter(NamedTuple):
     layer: int | None = None
     """For `Scope.MODULE`."""
     call: tuple[Hashable, Arguments] | None = None
-    """For `Scope.RULE`: what was called, and with what."""
+    """For `Scope.FLOP_RULE`: what was called, and with what."""
 
 
 class Leave(NamedTuple):
     scope: Scope
     returned: tuple[Storage, ...] | None = None
-    """Set if the returning function's locals are still alive: what it returns outlives them."""
+    """What a ``forward`` that was called directly returns. Its locals are not yet freed."""
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """The line of user code that is running from now on."""
 
     filename: str
     lineno: int
 
 
-class Clock(NamedTuple):
-    """The time of the next event. Sent only if times were asked for."""
+class Timestamp(NamedTuple):
+    """The time of the next event. Only ``profile_layers`` asks for these."""
 
     nanoseconds: int
-    ours: bool = False
-    """Whether the recorder itself spent the time since the last `Clock`."""
+    is_overhead: bool = False
+    """Whether the recorder itself spent the time since the last `Timestamp`."""
 
 
-class Kernel(NamedTuple):
+class KernelTime(NamedTuple):
     """The innermost operator kept the accelerator busy for this long."""
 
     nanoseconds: int
 
 
-class Growth(NamedTuple):
-    """How far the process has grown since the step began."""
+class ProcessGrowth(NamedTuple):
+    """How far the process has grown since the step began. Each field is a figure."""
 
     rss: int
     gpu_process: int | None
 
 
-class Sample(NamedTuple):
-    """The memory of the process as a traced line starts; with no line, as the block ends."""
+class LineSample(NamedTuple):
+    """The memory of the process as a traced line starts or, with no line, as the block ends."""
 
-    line: Line | None
+    line: SourceLine | None
     rss: int
-    gpu_own: int | None
-    gpu_everyones: int | None
+    gpu_process: int | None
+    gpu_total: int | None
     resumed: bool
     """The line had called a traced function, and now goes on."""
 
 
-class Note(NamedTuple):
-    text: str
+_Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | StorageDied | Holdings
+_Position: TypeAlias = Operator | BackwardNode | End | Abort | Enter | Leave | SourceLine
+_Reading: TypeAlias = Timestamp | KernelTime | ProcessGrowth | LineSample
+Event: TypeAlias = _Memory | _Position | _Reading | LayerSeen | LayerNamed | Note
 
 
-Event: TypeAlias = (
-    Allocate
-    | Free
-    | Allocator
-    | Sent
-    | Expire
-    | Census
-    | LayerSeen
-    | LayerNamed
-    | Operator
-    | Node
-    | End
-    | Abort
-    | Enter
-    | Leave
-    | Line
-    | Clock
-    | Kernel
-    | Growth
-    | Sample
-    | Note
-)
+class Emit(Protocol):
+    """Adds events to a recording, after all that has run so far."""
+
+    def __call__(self, *events: Event) -> None: ...

@@ -1,40 +1,123 @@
-"""The names of the figures, and what kind each is."""
+"""Every figure, declared once. Budgets, baselines, tolerances and reports all follow from here.
 
-from pytest_torchmem.errors import SettingError
-from pytest_torchmem.spelling import suggest
-from pytest_torchmem.units import BYTES, FLOPS, Unit
-
-STATE = ("weights", "buffers", "gradients", "optimizer")
-FLOP_PARTS = ("flops_forward", "flops_backward", "flops_optimizer")
-
-PER_LAYER = (*STATE, "activations", "peak", "retained", "leak", "flops", *FLOP_PARTS)
-"""The figures that are broken down by layer and source line."""
-
-IN_BASELINES = (*PER_LAYER, "communication", "reserved")
-"""The figures that are the same on every machine and are not mere sums of others.
-
-``reserved`` is that only when predicted: on a real card it depends on what ran before.
+docs/contributing.md shows how to add one.
 """
 
-FIGURES = (
-    *STATE,
-    "activations",
-    "total",
-    "peak",
-    "workspace",
-    "retained",
-    "leak",
-    "flops",
-    *FLOP_PARTS,
-    "communication",
-    "reserved",
-    "rss",
-    "gpu_process",
-)
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pytest_torchmem.errors import SettingError
+from pytest_torchmem.events import Setting
+from pytest_torchmem.text.suggestions import suggest
+from pytest_torchmem.text.units import BYTES, FLOPS, Unit
+
+
+@dataclass(frozen=True)
+class Figure:
+    """How the rest of the package treats one figure."""
+
+    unit: Unit = BYTES
+    in_baselines: bool | Literal["if predicted"] = True
+    """Only a figure that is the same on every machine can be."""
+    part_of: str | None = None
+    """The figure that is the sum of this one and others."""
+    explained_by: str | None = None
+    """For a figure without layers and lines: the one whose layers and lines a failure shows."""
+    varies: bool = False
+    """It differs between runs of the same code, so reports show it only if it has a budget."""
+    if_absent: str = ""
+    """Tells the user why a measurement may not have it."""
+
+
+_NO_FLOPS = "flops=False switches it off."
+_IN_TOTAL = Figure(part_of="total")
+_IN_FLOPS = Figure(FLOPS, part_of="flops", if_absent=_NO_FLOPS)
+_Maybe: TypeAlias = int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Figures:
+    """The figures of a `Measurement`, in the order in which they are printed."""
+
+    weights: Annotated[int, _IN_TOTAL]
+    buffers: Annotated[int, _IN_TOTAL]
+    gradients: Annotated[int, _IN_TOTAL]
+    optimizer: Annotated[_Maybe, _IN_TOTAL]
+    activations: Annotated[
+        _Maybe, Figure(part_of="total", if_absent="It takes a backward pass or a module call.")
+    ]
+    total: Annotated[int, Figure(in_baselines=False)]
+    peak: Annotated[int, Figure()]
+    workspace: Annotated[_Maybe, Figure(in_baselines=False)]
+    retained: Annotated[int, Figure()]
+    leak: Annotated[_Maybe, Figure(if_absent="Only measure_steps gives it.")]
+    flops: Annotated[_Maybe, Figure(FLOPS, if_absent=_NO_FLOPS)]
+    flops_forward: Annotated[_Maybe, _IN_FLOPS]
+    flops_backward: Annotated[_Maybe, _IN_FLOPS]
+    flops_optimizer: Annotated[_Maybe, _IN_FLOPS]
+    communication: Annotated[
+        _Maybe, Figure(if_absent="It takes a collective of torch.distributed.")
+    ]
+    # On a real GPU, it depends on what ran before.
+    reserved: Annotated[
+        _Maybe,
+        Figure(
+            in_baselines="if predicted",
+            explained_by="peak",
+            if_absent="It takes a CUDA device, real or simulated.",
+        ),
+    ]
+    rss: Annotated[
+        _Maybe,
+        Figure(in_baselines=False, varies=True, if_absent="Only a block that really runs has it."),
+    ]
+    gpu_process: Annotated[
+        _Maybe,
+        Figure(
+            in_baselines=False,
+            varies=True,
+            if_absent="It takes an NVIDIA driver, and a block that really runs.",
+        ),
+    ]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One module's part of each figure that is known by layer, its children included."""
+
+    class_name: str
+    settings: Mapping[str, Setting]
+    calls: int
+    weights: int
+    buffers: int
+    gradients: int
+    optimizer: int | None
+    activations: int | None
+    peak: int
+    retained: int
+    leak: int | None
+    flops: int | None
+    flops_forward: int | None
+    flops_backward: int | None
+    flops_optimizer: int | None
+
+
+_ANNOTATIONS: dict[str, Any] = {field.name: field.type for field in fields(Figures)}
+FIGURES: dict[str, Figure] = {name: hint.__metadata__[0] for name, hint in _ANNOTATIONS.items()}
+PER_LAYER = tuple(field.name for field in fields(Layer) if field.name in FIGURES)
+IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.in_baselines)
+
+
+def parts_of(whole: str) -> tuple[str, ...]:
+    return tuple(name for name, figure in FIGURES.items() if figure.part_of == whole)
+
+
+FLOP_PARTS = parts_of("flops")
 
 
 def unit_of(figure: str) -> Unit:
-    return FLOPS if figure.startswith("flops") else BYTES
+    return FIGURES[figure].unit
 
 
 def parse_figure(text: object) -> str:

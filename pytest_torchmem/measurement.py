@@ -6,46 +6,33 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pytest_torchmem.deferred import Deferred, is_complete
-from pytest_torchmem.events import Setting
-from pytest_torchmem.figures import FIGURES, STATE, unit_of
-from pytest_torchmem.tables import layer_label, note_lines, short_path, shorten, table
-from pytest_torchmem.units import Unit
+from pytest_torchmem.events import Role
+from pytest_torchmem.figures import FIGURES, Figures, Layer, unit_of
+from pytest_torchmem.notes import Note
+from pytest_torchmem.text.tables import layer_label, note_lines, short_path, shorten, table
+from pytest_torchmem.text.units import Unit
 
 _ROWS_IN_STR = 8
 
-BANDS = (*STATE, "tracked", "activations", "temporaries")
-"""What a timeline divides memory into."""
+BANDS = (*(role.value for role in Role), "activations", "temporaries")
+"""The kinds of memory that a timeline shows."""
 
 
-class Moment(NamedTuple):
-    """A point of a timeline."""
+class MeasureOptions(NamedTuple):
+    """Extra work that the plugin can ask of a measurement. Each slows it down."""
 
+    timeline: bool = False
+    """Keep memory over the step, for the HTML report's chart."""
+    precise_rss: bool = False
+    """Release free memory before each step, and read ``rss`` often."""
+
+
+class TimelinePoint(NamedTuple):
     traffic: int
     """The bytes allocated and freed since the step began."""
     phase: str
     amounts: tuple[int, ...]
     """The bytes alive in each of `BANDS`."""
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One module's part of each figure, its children included."""
-
-    class_name: str
-    settings: Mapping[str, Setting]
-    calls: int
-    weights: int
-    buffers: int
-    gradients: int
-    optimizer: int
-    activations: int | None
-    peak: int
-    retained: int
-    leak: int | None
-    flops: int | None
-    flops_forward: int | None
-    flops_backward: int | None
-    flops_optimizer: int | None
 
 
 @dataclass(frozen=True)
@@ -67,36 +54,24 @@ class Source:
 
 
 @dataclass(frozen=True, repr=False)
-class Measurement(Deferred):
-    """The figures of a block, in bytes and FLOPs. ``None`` where one does not apply."""
+class _Named(Deferred):
+    """A base class, so that these come before the figures among `Measurement`'s arguments."""
 
     name: str
     device: str
-    weights: int
-    buffers: int
-    gradients: int
-    optimizer: int
-    activations: int | None
-    total: int
-    peak: int
-    workspace: int
-    retained: int
-    leak: int | None
-    flops: int | None
-    flops_forward: int | None
-    flops_backward: int | None
-    flops_optimizer: int | None
-    communication: int | None
-    reserved: int | None
-    rss: int | None
-    gpu_process: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Measurement(Figures, _Named):
+    """The figures of a block, in bytes and FLOPs. A figure that does not apply is ``None``."""
+
     headroom: int | None
     layers: Mapping[str, Layer]
     sources: Mapping[str, tuple[Source, ...]]
     devices: Mapping[str, "Measurement"]
     uncounted: tuple[str, ...]
-    notes: tuple[str, ...]
-    _timeline: tuple[Moment, ...] = field(default=(), compare=False, kw_only=True)
+    notes: tuple[Note, ...]
+    _timeline: tuple[TimelinePoint, ...] = field(default=(), compare=False, kw_only=True)
 
     def __repr__(self) -> str:
         if not is_complete(self):
@@ -116,13 +91,13 @@ class Measurement(Deferred):
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
-def figures_of(holder: Measurement | Layer, names: Iterable[str] = FIGURES) -> dict[str, int]:
-    """Those of the named figures that apply."""
-    return {name: amount for name in names if (amount := getattr(holder, name)) is not None}
+def figures_of(result: Measurement | Layer, names: Iterable[str] = FIGURES) -> dict[str, int]:
+    """Those of the named figures that are not ``None``."""
+    return {name: amount for name in names if (amount := getattr(result, name)) is not None}
 
 
 def across_layers(sources: Iterable[Source]) -> list[Source]:
-    """One for each operator and line, largest first."""
+    """Merges the sources of each operator and line, and puts the largest first."""
     merged: dict[tuple[object, ...], Source] = {}
     for source in sources:
         key = source.operator, source.filename, source.lineno
@@ -133,7 +108,7 @@ def across_layers(sources: Iterable[Source]) -> list[Source]:
     return sorted(merged.values(), key=lambda source: -source.amount)
 
 
-def timeline_of(measurement: Measurement) -> tuple[Moment, ...]:
+def timeline_of(measurement: Measurement) -> tuple[TimelinePoint, ...]:
     """Empty unless an HTML report was asked for."""
     return measurement._timeline
 

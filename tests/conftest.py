@@ -11,7 +11,7 @@ def seeded():
     import torch
     import torch._dynamo
 
-    import pytest_torchmem.instruments  # noqa: F401
+    import pytest_torchmem.profilers  # noqa: F401
 
     torch.manual_seed(0)
 

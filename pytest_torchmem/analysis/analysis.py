@@ -1,99 +1,94 @@
-"""Consumes a stream of events, chunk by chunk. Its memory follows the live tensors."""
+"""Turns a recorder's events into figures, one chunk at a time."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from pytest_torchmem import events
+from pytest_torchmem import events, notes
+from pytest_torchmem.analysis.attribution import Attribution
 from pytest_torchmem.analysis.flops.counter import FlopCounter
-from pytest_torchmem.analysis.layers import LayerTree
-from pytest_torchmem.analysis.ledger import Ledger
-from pytest_torchmem.analysis.origins import Position
-from pytest_torchmem.analysis.results import Findings, build_measurement
-from pytest_torchmem.analysis.shares import Shares
-from pytest_torchmem.analysis.steps import DeviceStep, Step
-from pytest_torchmem.analysis.workspace import find_scratch
+from pytest_torchmem.analysis.layer_tree import LayerTree
+from pytest_torchmem.analysis.measurement_builder import MeasurementBuilder
+from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
+from pytest_torchmem.analysis.memory.workspace import find_workspace
+from pytest_torchmem.analysis.origins import ProgramPosition
+from pytest_torchmem.analysis.steps import Step
 from pytest_torchmem.events import Event, Holder, Scope, Storage
-from pytest_torchmem.figures import STATE
 from pytest_torchmem.measurement import Measurement
-
-_COLLECTED = (
-    "The process grew by gigabytes, so Python's cycle collector was run inside the block, and it "
-    "freed tensors. Memory figures may vary from run to run until those reference cycles are gone."
-)
-_OLDER_GRAPH = (
-    "A backward pass ran through a forward pass that is older than the block. What that saved is "
-    "not in activations or peak, and its backward work is not split by layer."
-)
+from pytest_torchmem.notes import Note
 
 
 class Analysis:
-    def __init__(self, *, flops: bool) -> None:
-        self.follower: Callable[[Event], None] | None = None
-        """Hears of each event, scratch aside, once the analysis has taken it in."""
-        self.position = Position()
+    """Passes each event to the FLOP counter or to its device's memory. It keeps no events."""
+
+    def __init__(self, *, flops: bool, timeline: bool = False) -> None:
+        self.listener: Callable[[Event], None] | None = None
+        """Gets each event after the analysis has handled it, except allocations of workspace."""
+        self.position = ProgramPosition()
         self.flops = FlopCounter(self.position)
-        new_ledger = partial(Ledger, lambda: self.flops.phase)
-        self._ledgers: dict[str, Ledger] = defaultdict(new_ledger, cpu=new_ledger())
+        new_memory = partial(DeviceMemory, (lambda: self.flops.phase) if timeline else None)
+        self._memories: dict[str, DeviceMemory] = defaultdict(new_memory, cpu=new_memory())
         self._counts_flops = flops
         self._layers: dict[int, events.LayerSeen] = {}
         self._named: list[int] = []
         self.calls: Counter[int] = Counter()
-        self._call_sites: dict[int, events.Line | None] = {}
+        self._call_sites: dict[int, events.SourceLine | None] = {}
         self._depth: Counter[Scope] = Counter()
-        self._notes: dict[str, None] = {}
+        self._notes: dict[Note, None] = {}
         self._returning: set[tuple[str, int]] | None = None
-        self._in_bare_backward = False
-        self._growth: events.Growth | None = None
+        self._in_untraced_backward = False
+        self._growth: events.ProcessGrowth | None = None
         self._handlers: dict[type, Callable[[Any], object]] = {
             events.Free: self._free,
-            events.Allocator: self._allocator,
-            events.Sent: lambda sent: self._ledgers[sent.device].send(sent.size),
-            events.Expire: self._expire,
-            events.Census: self._census,
+            events.AllocatorState: lambda state: self._memories[state.device].set_allocator(state),
+            events.BytesSent: lambda sent: self._memories[sent.device].send(sent.size),
+            events.StorageDied: lambda died: self._memories[died.storage.device].expire(
+                died.storage
+            ),
+            events.Holdings: self._update_holdings,
             events.LayerSeen: lambda seen: self._layers.update({seen.layer: seen}),
             events.LayerNamed: lambda named: self._named.append(named.layer),
             events.Operator: self._start_operator,
-            events.Node: self._start_node,
+            events.BackwardNode: self._start_node,
             events.End: self._end,
             events.Abort: lambda abort: self.flops.abort(),
             events.Enter: self._enter,
             events.Leave: self._leave,
-            events.Line: self._move,
-            events.Growth: lambda growth: setattr(self, "_growth", growth),
-            events.Note: lambda note: self.note(note.text),
+            events.SourceLine: lambda line: setattr(self.position, "line", line),
+            events.ProcessGrowth: lambda growth: setattr(self, "_growth", growth),
+            Note: self.note,
         }
 
     def feed(self, chunk: Sequence[Event]) -> None:
-        scratch, follower, handlers = find_scratch(chunk), self.follower, self._handlers
+        workspace, listener, handlers = find_workspace(chunk), self.listener, self._handlers
         for position, event in enumerate(chunk):
             if self._returning is not None:
                 self._await_return(event)
             if type(event) is events.Allocate:
-                self._ledgers[event.device].allocate(
+                self._memories[event.device].allocate(
                     event.address,
                     event.size,
                     self.position.origin(),
-                    is_scratch=position in scratch,
+                    is_workspace=position in workspace,
                 )
                 self.flops.allocated()
             elif handler := handlers.get(type(event)):
                 handler(event)
-            if follower and position not in scratch:
-                follower(event)
+            if listener and position not in workspace:
+                listener(event)
 
-    def note(self, text: str) -> None:
-        self._notes[text] = None
+    def note(self, note: Note) -> None:
+        self._notes[note] = None
 
-    def forget_doubts(self) -> None:
+    def clear_notes(self) -> None:
         self._notes.clear()
         self.flops.uncounted.clear()
         self.flops.ran_older_graph = False
 
     def begin_step(self) -> None:
-        for ledger in self._ledgers.values():
-            ledger.begin_step()
+        for memory in self._memories.values():
+            memory.begin_step()
         self.flops.begin_step()
         self.calls = Counter()
 
@@ -102,91 +97,77 @@ class Analysis:
         if self._returning is not None:
             self._await_return(None)
         devices = {}
-        for name in dict.fromkeys([*self._ledgers, *self.flops.devices]):
-            ledger = self._ledgers[name]
+        for name in dict.fromkeys([*self._memories, *self.flops.devices]):
+            memory = self._memories[name]
             flops = self.flops.figures(name) if self._counts_flops else {}
-            devices[name] = DeviceStep(
-                ledger.figures() | flops,
-                ledger.true_peak,
-                ledger.reserved,
-                ledger.communication,
-                ledger.timeline(),
-            )
+            devices[name] = memory.step(flops)
         return Step(devices, self.calls, self._growth)
 
-    def growth(self) -> dict[str, Shares]:
-        return {name: ledger.growth() for name, ledger in self._ledgers.items()}
+    def growth(self) -> dict[str, Attribution]:
+        return {name: memory.growth() for name, memory in self._memories.items()}
 
     @property
     def may_hold_garbage(self) -> bool:
-        return any(ledger.may_hold_garbage for ledger in self._ledgers.values())
+        return any(memory.may_hold_garbage for memory in self._memories.values())
 
     @property
-    def balance(self) -> int:
-        return sum(ledger.balance for ledger in self._ledgers.values())
+    def net_allocated(self) -> int:
+        return sum(memory.net_allocated for memory in self._memories.values())
 
     @property
     def uncounted(self) -> tuple[str, ...]:
         return tuple(sorted(self.flops.uncounted)) if self._counts_flops else ()
 
-    def notes(self) -> tuple[str, ...]:
-        notes = list(self._notes)
+    def all_notes(self) -> tuple[Note, ...]:
+        found = list(self._notes)
         if self.flops.ran_older_graph:
-            notes.append(_OLDER_GRAPH)
+            found.append(notes.BACKWARD_ONLY)
         if self.uncounted:
-            notes.append(
-                f"flops leaves out {', '.join(self.uncounted)}, for lack of a rule. "
-                "register_flops can supply one."
-            )
-        return tuple(notes)
+            found.append(notes.UNCOUNTED_FLOPS.format(operators=", ".join(self.uncounted)))
+        return tuple(found)
 
     def named_tree(self) -> LayerTree:
-        """Only the modules that the user named, whatever else ran."""
-        return LayerTree(self._layers, self._named, (), {"weights": Shares()})
+        """Only the modules that the user passed in, whatever else ran."""
+        return LayerTree(self._layers, self._named, (), {"weights": Attribution()})
 
     def measurement(self, name: str, step: Step) -> Measurement:
+        devices = step.devices.values()
         state = {
-            figure: Shares.sum(device.figures[figure] for device in step.devices.values())
-            for figure in STATE
+            role.value: Attribution.sum(device.attributed[role.value] for device in devices)
+            for role in events.STATE_ROLES
         }
         tree = LayerTree(self._layers, self._named, step.calls, state)
-        findings = Findings(tree, self._layers, self._call_sites, self.uncounted, self.notes())
-        return build_measurement(name, step, findings)
+        builder = MeasurementBuilder(step, tree, self._call_sites)
+        return builder.build(name, self.uncounted, self.all_notes())
 
     def _free(self, event: events.Free) -> None:
-        if self._ledgers[event.device].free(event.address) and self._depth[Scope.COLLECTOR]:
-            self.note(_COLLECTED)
+        if (
+            self._memories[event.device].free(event.address)
+            and self._depth[Scope.GARBAGE_COLLECTION]
+        ):
+            self.note(notes.GARBAGE_COLLECTED)
 
-    def _allocator(self, event: events.Allocator) -> None:
-        self._ledgers[event.device].allocator_is(event.overhead, event.reserved)
-
-    def _expire(self, event: events.Expire) -> None:
-        self._ledgers[event.storage.device].expire(event.storage.address)
-
-    def _census(self, event: events.Census) -> None:
-        devices = {storage.device for held in event.holdings.values() for storage in held}
-        for device in [*self._ledgers, *sorted(devices - self._ledgers.keys())]:
+    def _update_holdings(self, event: events.Holdings) -> None:
+        devices = {storage.device for held in event.storages.values() for storage in held}
+        for device in [*self._memories, *sorted(devices - self._memories.keys())]:
             here: dict[Holder, list[Storage]] = {
                 holder: [storage for storage in held if storage.device == device]
-                for holder, held in event.holdings.items()
+                for holder, held in event.storages.items()
             }
-            self._ledgers[device].hold(here)
-
-    def _move(self, event: events.Line) -> None:
-        self.position.line = event
+            self._memories[device].hold(here)
 
     def _start_operator(self, event: events.Operator) -> None:
         self.position.start_operator(event.name, event.sequence)
         self.flops.start_operator(event)
         if not self.position.in_node:
-            self._in_bare_backward = False
+            self._in_untraced_backward = False
 
-    def _start_node(self, event: events.Node) -> None:
+    def _start_node(self, event: events.BackwardNode) -> None:
         # Pipeline schedules call the engine directly; all we see of such a pass is its nodes.
         if not (
-            self._depth[Scope.BACKWARD] or self._in_bare_backward or self._depth[Scope.COMPILER]
+            self._depth[Scope.BACKWARD] or self._in_untraced_backward or self._depth[Scope.COMPILER]
         ):
-            self._in_bare_backward = True
+            self._in_untraced_backward = True
             self._backward_starts()
         self.position.start_node(event.name, event.sequence)
         self.flops.start_node(event)
@@ -223,15 +204,15 @@ class Analysis:
         if type(event) is events.Free:
             if (event.device, event.address) not in (self._returning or ()):
                 return
-        elif type(event) in (events.Line, events.Allocator):
+        elif type(event) in (events.SourceLine, events.AllocatorState):
             return
         self._returning = None
         self._module_returns()
 
     def _module_returns(self) -> None:
-        for ledger in self._ledgers.values():
-            ledger.module_returns()
+        for memory in self._memories.values():
+            memory.module_returns()
 
     def _backward_starts(self) -> None:
-        for ledger in self._ledgers.values():
-            ledger.backward_starts()
+        for memory in self._memories.values():
+            memory.backward_starts()

@@ -1,11 +1,11 @@
-"""Where in the program the stream is: which layers, which line, which operator."""
+"""Where in the program an event happened: which layers, which line, which operator."""
 
 from array import array
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from pytest_torchmem.events import Line
+from pytest_torchmem.events import SourceLine
 
 _Value = TypeVar("_Value")
 
@@ -25,12 +25,14 @@ class CallPath:
 
 
 class Origin(NamedTuple):
+    """Where something was allocated or computed."""
+
     path: CallPath
-    line: Line | None
+    line: SourceLine | None
     operator: str
 
 
-class Timeline(Generic[_Value]):
+class SequenceMap(Generic[_Value]):
     """Maps autograd's sequence numbers, which join a backward node to its forward operator.
 
     Operators report the number that the next node will get, so the last to report one made it.
@@ -57,23 +59,27 @@ class Timeline(Generic[_Value]):
         return self._values[index - 1] if index else None
 
 
-class _RunningNode(NamedTuple):
+class _NodeOrigin(NamedTuple):
+    """A running backward node: its forward operator, and where the backward pass was started."""
+
     name: str
     forward: Origin | None
     path: CallPath
-    line: Line | None
+    line: SourceLine | None
     is_older: bool
 
 
-class Position:
+class ProgramPosition:
+    """Follows the running modules, operators and line, to give the `Origin` of the next event."""
+
     def __init__(self) -> None:
         self.path = CallPath()
-        self.line: Line | None = None
-        self._forward: Timeline[Origin] = Timeline()
-        self._detached: Timeline[Origin] = Timeline()
+        self.line: SourceLine | None = None
+        self._forward: SequenceMap[Origin] = SequenceMap()
+        self._detached: SequenceMap[Origin] = SequenceMap()
         self._origins: dict[Origin, Origin] = {}
-        # For each open operator: the name to blame, and the backward node that it runs under.
-        self._stack: list[tuple[str, _RunningNode | None]] = [("", None)]
+        # For each running operator: the name to report, and the backward node that it runs under.
+        self._stack: list[tuple[str, _NodeOrigin | None]] = [("", None)]
 
     @property
     def in_node(self) -> bool:
@@ -85,8 +91,8 @@ class Position:
         node = self._stack[-1][1]
         return node is not None and node.is_older
 
-    def busy_lines(self) -> set[Line]:
-        """Those that have allocated, computed or added to the autograd graph."""
+    def tensor_lines(self) -> set[SourceLine]:
+        """The lines that have allocated, computed or added to the autograd graph."""
         return {origin.line for origin in self._origins if origin.line is not None}
 
     def enter_module(self, layer: int) -> None:
@@ -96,10 +102,10 @@ class Position:
         self.path = self.path.caller or self.path
 
     def start_operator(self, name: str, sequence: int) -> None:
-        blamed, node = self._stack[-1]
+        outermost, node = self._stack[-1]
         # Users know the outermost operator: aten::to, not the aten::empty_strided inside it.
         # Names with no namespace are whole regions, such as a checkpoint or a compiled graph.
-        self._stack.append((blamed if "::" in blamed else name, node))
+        self._stack.append((outermost if "::" in outermost else name, node))
         if sequence >= 0:
             self._forward.record(sequence, self.origin())
             if name == "aten::detach":
@@ -111,7 +117,7 @@ class Position:
             forward = self._detached.at(sequence + 1)
         else:
             forward = self._forward.at(sequence)
-        node = _RunningNode(name, forward, self.path, self.line, forward is None and sequence >= 0)
+        node = _NodeOrigin(name, forward, self.path, self.line, forward is None and sequence >= 0)
         self._stack.append(("", node))
 
     def end(self) -> None:

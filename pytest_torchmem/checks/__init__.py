@@ -1,1 +1,1 @@
-"""Budgets, tolerances and baselines. Imports neither torch nor pytest."""
+"""Checks a measurement against its budgets and its baseline, and finds what caused a change."""

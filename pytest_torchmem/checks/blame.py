@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from pytest_torchmem.checks.entries import Entry, LayerRow
+from pytest_torchmem.baselines.entries import Entry, LayerEntry
 from pytest_torchmem.measurement import Source, across_layers
-from pytest_torchmem.tables import layer_label
+from pytest_torchmem.text.tables import layer_label
 
 
-class Part(NamedTuple):
+class LayerShare(NamedTuple):
     """What a layer adds to a figure by itself, without its children."""
 
     layer: str | None
@@ -23,7 +23,9 @@ class Part(NamedTuple):
         return self.now - self.baseline
 
 
-class Edits(NamedTuple):
+class LayerEdits(NamedTuple):
+    """How the model's layers differ from the baseline's."""
+
     added: list[str]
     removed: list[str]
     changed: dict[str, str]
@@ -35,8 +37,8 @@ class Edits(NamedTuple):
         return {verb: [f"layer {verb}: {one}" for one in layers] for verb, layers in verbs.items()}
 
 
-def parts_of(figure: str, baseline: Entry | None, now: Entry) -> list[Part]:
-    """The parts that differ, most grown first. With no baseline, all of them, largest first."""
+def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerShare]:
+    """The shares that differ, most grown first. With no baseline, all of them, largest first."""
     before, after = _own_amounts(figure, baseline), _own_amounts(figure, now)
     rows = {**(baseline.layers if baseline else {}), **now.layers}
     parents = {_parent(name, rows) for name in rows}
@@ -47,7 +49,7 @@ def parts_of(figure: str, baseline: Entry | None, now: Entry) -> list[Part]:
                 "outside any layer" if name is None else layer_label(name, rows[name].class_name)
             )
             suffix = " itself" if name is not None and name in parents else ""
-            parts.append(Part(name, label + suffix, before[name], after[name]))
+            parts.append(LayerShare(name, label + suffix, before[name], after[name]))
     return sorted(parts, key=lambda part: -part.change)
 
 
@@ -63,25 +65,25 @@ def _own_amounts(figure: str, entry: Entry | None) -> Counter[str | None]:
     return +own
 
 
-def _parent(name: str, rows: Mapping[str, LayerRow]) -> str | None:
-    if not name or (name in rows and _is_other_root(name, rows[name])):
+def _parent(name: str, rows: Mapping[str, LayerEntry]) -> str | None:
+    if not name or (name in rows and _is_secondary_root(name, rows[name])):
         return None
     return name.rpartition(".")[0]
 
 
-def _is_other_root(name: str, row: LayerRow) -> bool:
+def _is_secondary_root(name: str, row: LayerEntry) -> bool:
     return "." not in name and name.partition("-")[0] == row.class_name
 
 
-def edits_between(baseline: Entry, now: Entry) -> Edits:
+def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
     changed = {}
     for name, row in now.layers.items():
         if (old := baseline.layers.get(name)) and (differences := _differences(old, row)):
             changed[name] = f"{layer_label(name, row.class_name)}: {', '.join(differences)}"
-    return Edits(_only_in(now, baseline), _only_in(baseline, now), changed)
+    return LayerEdits(_only_in(now, baseline), _only_in(baseline, now), changed)
 
 
-def _differences(old: LayerRow, new: LayerRow) -> list[str]:
+def _differences(old: LayerEntry, new: LayerEntry) -> list[str]:
     if old.class_name != new.class_name:
         return [f"was {old.class_name}"]
     before, after = ({**row.settings, "calls": row.amounts.get("calls", 0)} for row in (old, new))
@@ -103,9 +105,9 @@ def _only_in(entry: Entry, other: Entry) -> list[str]:
 
 
 def sources_behind(
-    sources: Sequence[Source], grown: Sequence[Part], edited: Collection[str] = ()
+    sources: Sequence[Source], grown: Sequence[LayerShare], edited: Collection[str] = ()
 ) -> list[Source]:
-    """The sources in the layers that grew, merged across layers, likeliest culprit first."""
+    """The sources in the layers that grew, merged across layers, likeliest cause first."""
     growth = {part.layer: part.change for part in grown}
     suspects = [s for s in sources if s.layer in growth] or [
         s for s in sources if s.layer in edited

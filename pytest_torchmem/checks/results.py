@@ -1,43 +1,64 @@
-"""All that the session learns of one test, as text that can travel between processes."""
+"""What the session learns of a test. It is small, since under xdist it crosses processes."""
 
-from json import dumps, loads  # By name, out of reach of a test that mocks json.
 from typing import NamedTuple
 
-from pytest_torchmem.checks.blame import Part
-from pytest_torchmem.checks.details import details_from
-from pytest_torchmem.checks.entries import Entry, Key, LayerRow
-from pytest_torchmem.checks.leftovers import Leftover, leftovers_from
-from pytest_torchmem.checks.outcomes import Outcome
-from pytest_torchmem.checks.verdicts import Finding, Status
+from pytest_torchmem.baselines.entries import Entry, EntryKey
+from pytest_torchmem.baselines.pruning import UnusedEntry
+from pytest_torchmem.checks.blame import LayerShare, layer_shares
+from pytest_torchmem.checks.comparison import Comparison, Finding, Status
+from pytest_torchmem.checks.report_details import ReportDetails
+from pytest_torchmem.figures import PER_LAYER
+from pytest_torchmem.notes import Note
+
+_LAYERS_KEPT = 5
 
 
-class Result(NamedTuple):
+class MeasurementResult(NamedTuple):
+    """How one measurement compared with its budgets and its baseline."""
+
+    file: str
+    key: EntryKey
+    findings: list[Finding]
+    layers: list[LayerShare]
+    """Those that matter most to the first finding."""
+    notes: list[Note]
+    update: Entry | None
+    """To be saved, if the test passes."""
+    details: ReportDetails | None = None
+    """Only if a report was asked for."""
+
+
+class ItemResult(NamedTuple):
+    """The results of one test."""
+
     file: str
     test_file: str | None
     test: str
-    outcomes: list[Outcome]
-    leftovers: list[Leftover]
-    """The test's entries that it did not make again. They count only if it ends well."""
+    measurements: list[MeasurementResult]
+    unused_entries: list[UnusedEntry]
+    """They count only if the test passes."""
     unmeasured: str
-    """Why ``--torchmem-all`` had to pass the test over, if it did."""
+    """Why ``--torchmem-all`` could not measure the test, if it could not."""
 
     @property
     def test_id(self) -> str:
         return f"{self.test_file or self.file.removesuffix('.json')}::{self.test}"
 
 
-def encode(result: Result) -> str:
-    return dumps(result)
-
-
-def decode(text: str) -> Result:
-    file, test_file, test, rows, leftovers, unmeasured = loads(text)
-    outcomes = []
-    for _, key, findings, parts, notes, update, details in rows:
-        if update:
-            figures, layers, *rest = update
-            update = Entry(figures, {name: LayerRow(*row) for name, row in layers.items()}, *rest)
-        findings = [Finding(Status(status), *rest) for status, *rest in findings]
-        parts, details = [Part(*part) for part in parts], details and details_from(details)
-        outcomes.append(Outcome(file, Key(*key), findings, parts, notes, update, details))
-    return Result(file, test_file, test, outcomes, leftovers_from(leftovers), unmeasured)
+def result_of(
+    comparison: Comparison, file: str, key: EntryKey, details: ReportDetails | None, *, save: bool
+) -> MeasurementResult:
+    first, entry = comparison.findings[0], comparison.entry
+    shares: list[LayerShare] = []
+    if first.figure in PER_LAYER and first.now is not None:
+        shares = layer_shares(first.figure, comparison.baseline, entry)
+        if first.status in (Status.REGRESSED, Status.IMPROVED):
+            shares.sort(key=lambda share: -abs(share.change))
+        else:
+            moved = {share.layer: share for share in shares}
+            largest = layer_shares(first.figure, None, entry)
+            shares = [moved.get(one.layer, one._replace(baseline=one.now)) for one in largest]
+    notes, update = list(comparison.measurement.notes), entry if save else None
+    return MeasurementResult(
+        file, key, comparison.findings, shares[:_LAYERS_KEPT], notes, update, details
+    )

@@ -7,16 +7,18 @@ from fractions import Fraction
 from typing import TypeAlias
 
 from pytest_torchmem.errors import SettingError
-from pytest_torchmem.figures import FLOP_PARTS, IN_BASELINES, parse_figure, unit_of
-from pytest_torchmem.units import BYTES, FLOPS, Unit, split_quantity
+from pytest_torchmem.figures import FIGURES, IN_BASELINES, parse_figure, unit_of
+from pytest_torchmem.text.units import BYTES, FLOPS, Unit, split_quantity
 
 # Scalars come and go between torch versions, and any growth is a large share of nothing.
-_NOISE = 1024
+_NEGLIGIBLE_BYTES = 1024
 _DEFAULT_KEY = "default"
 
 
 @dataclass(frozen=True)
 class Tolerance:
+    """An absolute amount, or a share of the baseline."""
+
     amount: Fraction
     unit: Unit | None = None
     """``None`` if ``amount`` is a share of the baseline."""
@@ -25,7 +27,7 @@ class Tolerance:
         change = abs(now - baseline)
         if self.unit is not None:
             return change <= self.amount
-        if self.amount and unit_of(figure) is BYTES and change < _NOISE:
+        if self.amount and unit_of(figure) is BYTES and change < _NEGLIGIBLE_BYTES:
             return True
         return change <= self.amount * baseline
 
@@ -39,7 +41,7 @@ Tolerances: TypeAlias = Mapping[str, Tolerance]
 
 def tolerance_for(figure: str, settings: Sequence[Tolerances]) -> Tolerance:
     """The first setting with something to say about the figure decides."""
-    keys = (figure, "flops" if figure in FLOP_PARTS else figure, _DEFAULT_KEY)
+    keys = (figure, FIGURES[figure].part_of or figure, _DEFAULT_KEY)
     for setting in settings:
         for key in keys:
             if key in setting and setting[key].unit in (None, unit_of(figure)):
@@ -48,14 +50,14 @@ def tolerance_for(figure: str, settings: Sequence[Tolerances]) -> Tolerance:
 
 
 def parse_tolerances(value: object) -> Tolerances:
-    """Reads one tolerance, a mapping by figure, or a text such as ``"2%, flops=0"``."""
+    """Reads one tolerance, a mapping by figure, or a string such as ``"2%, flops=0"``."""
     pairs: list[tuple[object, object]]
     if isinstance(value, Mapping):
         pairs = list(value.items())
     elif isinstance(value, str):
         if ":" in value:
             # Also what pytest makes of a TOML table.
-            raise SettingError(f"{value!r} has a colon. Write one text, such as '2%, flops=0'.")
+            raise SettingError(f"{value!r} has a colon. Write one string, such as '2%, flops=0'.")
         # A comma between digits belongs to the number, which will be refused as ambiguous.
         parts = [part.strip() for part in re.split(r"[\n;]|(?<!\d),|,(?!\d)", value)]
         split = [part.rpartition("=") for part in parts if part]

@@ -2,18 +2,18 @@
 
 import pytest
 
+from pytest_torchmem.multiprocess.ranks import launched_rank
 from pytest_torchmem.plugin.fixture import torchmem
-from pytest_torchmem.plugin.options import pytest_addoption, read_options
-from pytest_torchmem.plugin.standby import Standby, register_markers
-from pytest_torchmem.ranks import launched_rank
+from pytest_torchmem.plugin.lazy_loader import LazyLoader, register_markers
+from pytest_torchmem.plugin.options import OPTIONS, pytest_addoption, read_options
 
 __all__ = ["pytest_addoption", "pytest_configure", "torchmem"]
 
 
 def pytest_configure(config: pytest.Config) -> None:
     register_markers(config)
-    options = read_options(config)
-    standby = Standby(config, options)
-    config.pluginmanager.register(standby, "torchmem-standby")
+    options = config.stash[OPTIONS] = read_options(config)
+    loader = LazyLoader(config, options)
+    config.pluginmanager.register(loader, "torchmem-loader")
     if options.compare or launched_rank():
-        standby.wake()
+        loader.load()

@@ -5,55 +5,57 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from types import ModuleType
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from pytest_torchmem.blocks import single_use
-from pytest_torchmem.deferred import Deferred, is_complete
+from pytest_torchmem.deferred import is_complete, single_use
 from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.plugin.options import OPTIONS
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from pytest_torchmem.instruments.capture import ActivationCapture
-    from pytest_torchmem.instruments.graph import GraphProfile
-    from pytest_torchmem.instruments.layer_profile import LayerProfile
-    from pytest_torchmem.instruments.line_profile import LineProfile
-    from pytest_torchmem.instruments.patterns import Patterns
-    from pytest_torchmem.measurement import Measurement
-    from pytest_torchmem.simulation.gpus import Gpu
+    from pytest_torchmem.gpus import Gpu
+    from pytest_torchmem.measurement import Measurement, MeasureOptions
+    from pytest_torchmem.notes import Note
+    from pytest_torchmem.profilers.activations.capture import ActivationCapture
+    from pytest_torchmem.profilers.graph.results import GraphProfile
+    from pytest_torchmem.profilers.layers.profile import LayerProfile
+    from pytest_torchmem.profilers.lines.profile import LineProfile
+    from pytest_torchmem.profilers.patterns import Patterns
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
-_Result = TypeVar("_Result", bound=Deferred)
+_Profile = TypeVar("_Profile", "LayerProfile", "LineProfile", "ActivationCapture")
 
 
-def instruments() -> ModuleType:
-    """Loads torch, which is why nothing else in the plugin imports them."""
-    from pytest_torchmem import instruments as package
-
-    return package
+MEASURE_OPTIONS = pytest.StashKey["MeasureOptions"]()
 
 
 class TorchmemFixture:
-    """The functions of ``pytest_torchmem``, with results that meet budgets and baselines."""
+    """The functions of ``pytest_torchmem``, with results checked against budgets and baselines."""
+
+    # Each method imports its function, so that torch is not loaded until a test measures.
 
     def __init__(self, item: pytest.Item | None = None) -> None:
         self._item = item
         self._names: set[str] = set()
         self._measurements: list[Measurement] = []
+        self._profile_notes: list[Note] = []
         self._unopened: list[str] = []
-        self._judged = False
+        self._finished = False
         self._undo = ExitStack()
 
     def measure(
         self, *tracked: object, name: str | None = None, flops: bool = True
     ) -> AbstractContextManager[Measurement]:
         """Measure the ``with`` block; see `pytest_torchmem.measure`."""
+        from pytest_torchmem.profilers.measure import measure_block
+
         __tracebackhide__ = True
-        name = self._claim(name)
-        block = instruments().measure(*tracked, name=name, flops=flops)
+        name = self._unique_name(name)
+        block = measure_block(self._options(), tracked, name, flops)
         self._unopened.append(name)
         return self._keep(block, name)
 
@@ -67,10 +69,11 @@ class TorchmemFixture:
         flops: bool = True,
     ) -> Measurement:
         """Measure one steady call of ``step``; see `pytest_torchmem.measure_steps`."""
+        from pytest_torchmem.profilers.measure import measure_series
+
         __tracebackhide__ = True
-        measurement: Measurement = instruments().measure_steps(
-            step, *tracked, name=self._claim(name), warmup=warmup, steps=steps, flops=flops
-        )
+        name = self._unique_name(name)
+        measurement = measure_series(self._options(), step, [*tracked], name, warmup, steps, flops)
         self._measurements.append(measurement)
         return measurement
 
@@ -78,9 +81,10 @@ class TorchmemFixture:
         self, gpu: str | Gpu = "cuda", world_size: int = 1
     ) -> AbstractContextManager[None]:
         """Predict a GPU in the ``with`` block; see `pytest_torchmem.simulate`."""
+        from pytest_torchmem.profilers.simulate import simulate
+
         __tracebackhide__ = True
-        block: AbstractContextManager[None] = instruments().simulate(gpu, world_size)
-        return block
+        return simulate(gpu, world_size)
 
     def profile_graph(
         self,
@@ -89,27 +93,31 @@ class TorchmemFixture:
         kwargs: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> GraphProfile:
-        """Go through the model's graph without data; see `pytest_torchmem.profile_graph`."""
+        """FLOPs and memory by graph node; see `pytest_torchmem.profile_graph`."""
+        from pytest_torchmem.profilers.graph.profile import profile_call
+
         __tracebackhide__ = True
-        profile: GraphProfile = instruments().profile_graph(
-            model, *args, kwargs=kwargs, name=self._claim(name, "graph")
+        profile = profile_call(
+            self._options(), model, args, kwargs, self._unique_name(name, "graph")
         )
         self._measurements.append(profile.measurement)
         return profile
 
     def register_flops(self, target: object) -> Callable[[_Rule], _Rule]:
         """Like `pytest_torchmem.register_flops`, but the rule ends with this test."""
-        self._undo.enter_context(instruments().temporary_rule_for(target))
-        decorator: Callable[[_Rule], _Rule] = instruments().register_flops(target)
-        return decorator
+        from pytest_torchmem.profilers.register_flops import register_flops, temporary_rule_for
+
+        self._undo.enter_context(temporary_rule_for(target))
+        return register_flops(target)
 
     def profile_layers(
         self, model: nn.Module, *, paths: Patterns = None, enabled: bool = True
     ) -> AbstractContextManager[LayerProfile]:
         """Time, memory and FLOPs by layer; see `pytest_torchmem.profile_layers`."""
+        from pytest_torchmem.profilers.layers.profile import profile_layers
+
         __tracebackhide__ = True
-        block: AbstractContextManager[LayerProfile]
-        block = instruments().profile_layers(model, paths=paths, enabled=enabled)
+        block = profile_layers(model, paths=paths, enabled=enabled)
         return self._show(block) if enabled else block
 
     def profile_lines(
@@ -121,10 +129,10 @@ class TorchmemFixture:
         events: str | Iterable[str] = "line",
     ) -> AbstractContextManager[LineProfile]:
         """Memory by source line; see `pytest_torchmem.profile_lines`."""
+        from pytest_torchmem.profilers.lines.profile import profile_lines
+
         __tracebackhide__ = True
-        return self._show(
-            instruments().profile_lines(include=include, exclude=exclude, gpus=gpus, events=events)
-        )
+        return self._show(profile_lines(include=include, exclude=exclude, gpus=gpus, events=events))
 
     def capture_activations(
         self,
@@ -136,27 +144,39 @@ class TorchmemFixture:
         stop_after_first_step: bool = False,
     ) -> AbstractContextManager[ActivationCapture]:
         """Copy layers' inputs and outputs; see `pytest_torchmem.capture_activations`."""
+        from pytest_torchmem.profilers.activations.capture import capture_activations
+
         __tracebackhide__ = True
-        return self._show(
-            instruments().capture_activations(
-                model,
-                include=include,
-                exclude=exclude,
-                max_layers=max_layers,
-                stop_after_first_step=stop_after_first_step,
-            )
+        block = capture_activations(
+            model,
+            include=include,
+            exclude=exclude,
+            max_layers=max_layers,
+            stop_after_first_step=stop_after_first_step,
         )
+        return self._show(block)
+
+    def _options(self) -> MeasureOptions:
+        from pytest_torchmem.measurement import MeasureOptions
+
+        return (self._item and self._item.stash.get(MEASURE_OPTIONS, None)) or MeasureOptions()
 
     @single_use
-    def _show(self, block: AbstractContextManager[_Result]) -> Iterator[_Result]:
-        """Put the result's table in the test's report, which pytest prints on failure or -rP."""
-        result = None
+    def _show(self, block: AbstractContextManager[_Profile]) -> Iterator[_Profile]:
+        """Puts the profile's table in the test's report, which pytest prints on failure or -rP."""
+        from pytest_torchmem.checks.note_actions import visible
+
+        profile = None
         try:
-            with block as result:
-                yield result
+            with block as profile:
+                yield profile
         finally:
-            if self._item is not None and result is not None and is_complete(result):
-                self._item.add_report_section("call", "torchmem", str(result))
+            if self._item is not None and profile is not None and is_complete(profile):
+                self._profile_notes += profile.notes
+                notes = visible(profile.notes, self._item.config.stash[OPTIONS].note_actions)
+                self._item.add_report_section(
+                    "call", "torchmem", str(replace(profile, notes=notes))
+                )
 
     @single_use
     def _keep(self, block: AbstractContextManager[Measurement], name: str) -> Iterator[Measurement]:
@@ -167,9 +187,11 @@ class TorchmemFixture:
             self._measurements.append(measurement)
             yield measurement
 
-    def _claim(self, name: str | None, default: str = "step") -> str:
-        if self._judged:
-            raise MeasurementError("the test has been judged, so this is too late to measure.")
+    def _unique_name(self, name: str | None, default: str = "step") -> str:
+        if self._finished:
+            raise MeasurementError(
+                "the test has ended and has been checked, so this is too late to measure."
+            )
         if name is None:
             numbered = (f"{default}-{number}" for number in itertools.count(2))
             name = next(n for n in itertools.chain([default], numbered) if n not in self._names)
@@ -179,9 +201,9 @@ class TorchmemFixture:
         return name
 
 
-def hand_over(fixture: TorchmemFixture) -> list[Measurement]:
-    """The test's measurements, for judging. Any later one would escape the gate."""
-    fixture._judged = True
+def finish_measuring(fixture: TorchmemFixture) -> tuple[list[Measurement], list[Note]]:
+    """The test's measurements, and its profiles' notes. A later measurement is an error."""
+    fixture._finished = True
     if fixture._unopened:
         raise MeasurementError(
             f"nothing was measured for {fixture._unopened[0]!r}: measure was called, but no block "
@@ -192,7 +214,7 @@ def hand_over(fixture: TorchmemFixture) -> list[Measurement]:
             "a measurement had no result when the test ended, so it cannot be checked. It failed, "
             "or a fixture holds it open: to measure a whole test, use @pytest.mark.torchmem."
         )
-    return fixture._measurements
+    return fixture._measurements, fixture._profile_notes
 
 
 FIXTURE = pytest.StashKey[TorchmemFixture]()

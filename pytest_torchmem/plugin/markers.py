@@ -9,13 +9,15 @@ from pytest_torchmem.checks.budgets import Budget, parse_limits
 from pytest_torchmem.checks.tolerances import Tolerances, parse_tolerances
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import FIGURES
-from pytest_torchmem.spelling import suggest
+from pytest_torchmem.text.suggestions import suggest
 
 _SETTINGS = ("tolerance", "baseline")
 
 
 @dataclass(frozen=True)
-class Marks:
+class MarkerSettings:
+    """What all the markers of one test say."""
+
     present: bool
     budgets: tuple[Budget, ...]
     tolerances: tuple[Tolerances, ...]
@@ -23,7 +25,7 @@ class Marks:
     baseline: bool
 
 
-def read_marks(item: pytest.Item) -> Marks:
+def read_markers(item: pytest.Item) -> MarkerSettings:
     """Merges the markers of the test, its class and its module; the closest wins."""
     present = False
     budgets: dict[str, Budget] = {}
@@ -45,7 +47,9 @@ def read_marks(item: pytest.Item) -> Marks:
                     baseline.append(mark.kwargs["baseline"])
         except SettingError as error:
             raise SettingError(f"{item.nodeid}: @pytest.mark.{mark.name}: {error}") from None
-    return Marks(present, tuple(budgets.values()), tuple(tolerances), next(iter(baseline), True))
+    return MarkerSettings(
+        present, tuple(budgets.values()), tuple(tolerances), next(iter(baseline), True)
+    )
 
 
 def _closest_first(item: pytest.Item) -> Iterator[tuple[object, pytest.Mark]]:

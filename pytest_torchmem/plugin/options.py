@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import pytest
 
@@ -14,26 +15,41 @@ if TYPE_CHECKING:
 
 # From 9.2 on, pytest can take a bare 0.05 from the strictly typed [tool.pytest] table.
 _TOLERANCE_TYPE: Any = str | float | int if pytest.version_tuple[:2] >= (9, 2) else "string"
+_Parsed = TypeVar("_Parsed")
 
-RENDERERS = {".md": "markdown", ".json": "json_format", ".html": "html_page"}
+RENDERERS = {".md": "markdown_report", ".json": "json_report", ".html": "html_report"}
 """For each suffix of a report, its module in ``reports``."""
 
 
 class Options(NamedTuple):
+    """The flags and ini options of a run, parsed."""
+
     compare: bool
     update: bool
     prune: bool
     strict: bool
-    watch_all: bool
+    measure_all: bool
     baseline_dir: Path
     tolerances: "tuple[Tolerances, ...]"
     """The flag's, then the ini file's."""
     reports: tuple[Path, ...]
+    note_actions: dict[str, str]
+    """By code."""
+
+    @property
+    def needs_timelines(self) -> bool:
+        return any(path.suffix.lower() == ".html" for path in self.reports)
+
+
+OPTIONS = pytest.StashKey[Options]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     tolerance = "how far a figure may move: '5%', '1 MiB' or '2%, flops=0' (default: 1%)"
     directory = "where baselines are kept (default: baselines, under the root directory)"
+    notes = (
+        "fail on notes or hide them, by code: 'error:all, ignore:predicted'; the last match wins"
+    )
     group = parser.getgroup("torchmem", "memory and FLOP regressions in PyTorch code")
     group.addoption(
         "--torchmem",
@@ -68,6 +84,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--torchmem-tolerance", metavar="TOLERANCE", help=tolerance.replace("%", "%%"))
     group.addoption("--torchmem-baseline-dir", metavar="DIR", help=directory)
+    group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
+    parser.addini("torchmem_notes", notes, type="linelist")
     parser.addini("torchmem_tolerance", tolerance, type=_TOLERANCE_TYPE, default=None)
     parser.addini("torchmem_baseline_dir", directory, default=None)
 
@@ -82,10 +100,17 @@ def read_options(config: pytest.Config) -> Options:
             # Only now, as this would be half of what an unused plugin imports.
             from pytest_torchmem.checks.tolerances import parse_tolerances
 
-            try:
-                tolerances.append(parse_tolerances(value))
-            except SettingError as error:
-                raise pytest.UsageError(f"{where}: {error}") from None
+            tolerances.append(_parse(where, parse_tolerances, value))
+
+    actions: dict[str, str] = {}
+    for where, value in (
+        ("torchmem_notes", _ini(config, "torchmem_notes", "a list of strings")),
+        ("--torchmem-notes", config.option.torchmem_notes),
+    ):
+        if value:
+            from pytest_torchmem.checks.note_actions import parse_note_actions
+
+            actions |= _parse(where, parse_note_actions, value)
 
     if config.option.torchmem_baseline_dir:
         base, directory = config.invocation_params.dir, config.option.torchmem_baseline_dir
@@ -94,15 +119,30 @@ def read_options(config: pytest.Config) -> Options:
     baseline_dir = _path(base, directory)
     reports = _report_paths(config, baseline_dir)
 
-    update, prune, strict, watch_all = (
+    update, prune, strict, measure_all = (
         config.getoption(f"torchmem_{name}") for name in ("update", "prune", "strict", "all")
     )
-    compare = config.option.torchmem or update or prune or strict or watch_all or bool(reports)
+    compare = config.option.torchmem or update or prune or strict or measure_all or bool(reports)
     if compare and baseline_dir.exists() and not baseline_dir.is_dir():
         raise pytest.UsageError(f"the baseline directory {baseline_dir} is a file.")
     return Options(
-        compare, update, prune, strict, watch_all, baseline_dir, tuple(tolerances), reports
+        compare,
+        update,
+        prune,
+        strict,
+        measure_all,
+        baseline_dir,
+        tuple(tolerances),
+        reports,
+        actions,
     )
+
+
+def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parsed:
+    try:
+        return parse(value)
+    except SettingError as error:
+        raise pytest.UsageError(f"{where}: {error}") from None
 
 
 def _configured_directory(config: pytest.Config) -> str:
@@ -138,8 +178,8 @@ def _path(base: Path, text: str) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(text.strip())))
 
 
-def _ini(config: pytest.Config, name: str) -> Any:
+def _ini(config: pytest.Config, name: str, form: str = "one quoted text") -> Any:
     try:
         return config.getini(name)
     except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(f"{error}. Write {name} as one quoted text.") from None
+        raise pytest.UsageError(f"{error}. Write {name} as {form}.") from None

@@ -1,1 +1,1 @@
-"""Turns a running block into events, from the allocator and a tracer. Installs no hooks."""
+"""Turns a running block into events, from the allocator and a tracer. It installs no hooks."""

@@ -1,203 +1,111 @@
-"""Records a block: sets up the profiler and the tracer, and puts everything back."""
+"""The protocol of all recorders, and the part of their work that is the same."""
 
-import os
-import sys
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterable
-from contextlib import ExitStack
-from types import FrameType
-from typing import Any, ClassVar
+import gc
+from abc import abstractmethod
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType, TracebackType
 
-from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.events import Enter, Event, Leave, Note, Scope
-from pytest_torchmem.recording import frames, notes
-from pytest_torchmem.recording.calls import Calls
-from pytest_torchmem.recording.garbage import Collector
-from pytest_torchmem.recording.growth import GrowthMeter
-from pytest_torchmem.recording.idle import IdleFunctions
-from pytest_torchmem.recording.inventory import Inventory
-from pytest_torchmem.recording.landmarks import Landmark
-from pytest_torchmem.recording.lifecycle import Recording
-from pytest_torchmem.recording.process import Gpus
-from pytest_torchmem.recording.routing import Plan, Router
-from pytest_torchmem.recording.session import ONE_PROFILER, SESSION
-from pytest_torchmem.recording.shapes import Shapes
-from pytest_torchmem.recording.storages import Storages
-from pytest_torchmem.recording.stream import Stream
-from pytest_torchmem.recording.tracer import Refusal, Tracer, running_frames
-
-# Reading a chunk costs up to 7 KB per operator, and a tick stands for a few operators.
-_TICKS_PER_CHUNK = 1024
-_TICKS_PER_TRY = 16
+from pytest_torchmem import notes
+from pytest_torchmem.events import Emit
+from pytest_torchmem.recording.calls.handlers import CallHandlers
+from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
+from pytest_torchmem.recording.tracing.call_dispatch import CallDispatcher
+from pytest_torchmem.recording.tracing.tracer import Tracer, untraced
+from pytest_torchmem.recording.tracking.storages import StorageTracker
+from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
 
 
-class Recorder(Recording):
-    """A context manager that feeds ``consume`` with the events of its block.
+class Recorder(AbstractContextManager[None]):
+    """A context manager that turns its block into events.
 
-    ``needs_shapes`` picks the operators whose arguments are wanted; ``None`` records no shapes.
-    ``user_rules`` holds the operator names and code objects whose calls are reported.
-    Source ``lines`` cost more than anything else in code that is mostly Python.
-    One that ``gives_way`` lets the block start a profiler of its own, and fails only at the end.
+    This class traces Python, for modules, optimizers and source lines. A subclass adds operators
+    and allocations: `ProfilerRecorder` those of real tensors, and `SimulationRecorder` and
+    `GraphRecorder` those of fake ones.
     """
-
-    _running: ClassVar[list["Recorder"]] = []
 
     def __init__(
         self,
-        tracked: Iterable[object],
-        consume: Callable[[list[Event]], None],
-        needs_shapes: Callable[[str], bool] | None,
-        user_rules: Collection[Hashable],
+        to_track: Iterable[object],
+        emit: Emit,
+        storages: StorageTracker,
+        user_rules: Container[Hashable],
         *,
         lines: bool = True,
-        idle: IdleFunctions | None = None,
-        times: bool = False,
-        gives_way: bool = False,
+        tensorless: TensorlessFunctions | None = None,
     ) -> None:
-        self._shapes = Shapes(user_rules, wanted=needs_shapes is not None)
-        self.wants_times = times
-        self._gives_way = gives_way
-        self._tracked = tracked
-        self._consume = consume
-        self._notes: set[str] = set()
-        self._collector = Collector()
-        self._gpus = Gpus()
-        self._meter = GrowthMeter(self._gpus)
-        self._stream = Stream(needs_shapes, user_rules, times=times)
-        self.mark = self._stream.mark
-        self._storages = Storages(self.mark, self.note)
-        self._inventory = Inventory(self._storages, self.mark, self.note)
-        self._calls = Calls(
-            self, self.mark, self._inventory, self._storages, user_rules, lines=lines, idle=idle
-        )
-        self._tracer = Tracer(Router(self._plan).on_call)
+        """``user_rules`` has the operator names and code objects that have a user's FLOP rule."""
+        self.emit, self.storages, self._to_track = emit, storages, to_track
+        self.tracked = TrackedTensors(storages, emit)
+        self._calls = CallHandlers(emit, self.poll, self.tracked, user_rules, lines, tensorless)
+        self._tracer = Tracer(CallDispatcher(self._calls.handlers_for).on_call)
+
+    @abstractmethod
+    def _start(self, undo: ExitStack, to_track: Iterable[object]) -> None:
+        """Starts recording operators, tracks these, and adds to ``undo`` what must be put back."""
+
+    def flush(self) -> None:
+        """Hands over the events so far. Call it only while no operator is running."""
+
+    def poll(self, frame: FrameType) -> None:
+        """Called at each traced line and module call: a chance to keep memory bounded."""
+
+    def begin_step(self) -> None:
+        """Called by ``measure_steps`` before each step."""
+
+    def end_step(self) -> None:
+        self._tracer.raise_if_failed()
+        self.tracked.update_all()
+        self.flush()
+
+    def end_warmup(self) -> None:
+        """The analysis is about to drop its notes. Those that still hold must be sent again."""
+
+    def collect_garbage(self) -> None:
+        gc.collect()
+        self.flush()
+
+    def _finish(self) -> None:
+        """Hands over the last events."""
+        self.end_step()
 
     def __enter__(self) -> None:
-        if SESSION.in_use and not frames.outside_operators(sys._getframe(1)):
-            raise MeasurementError(
-                "a recording is running, and another cannot start inside a backward pass, a "
-                "checkpoint or an operator. Move it outward."
-            )
+        # Dropped from self, or the recorder would keep alive what the block lets go of.
+        to_track, self._to_track = self._to_track, ()
         with ExitStack() as undo:
-            Recorder._running.append(self)
-            undo.callback(Recorder._running.remove, self)
-            self._collector.pause()
-            undo.callback(self._collector.resume)
-            undo.callback(self._gpus.close)
-            self._gpus.open()
-            undo.callback(SESSION.drop, self)
-            SESSION.join(self)
-            undo.callback(self._stream.collectives.workers.close)
-            undo.callback(self._storages.close)
-            undo.callback(self._inventory.close)
-            self._inventory.track(self._tracked)
-            self._tracked = ()
-            self._look_for_threads()
-            self._meter.begin_step()
+            undo.callback(self.tracked.close)
+            self._start(undo, to_track)
             self._undo = undo.pop_all()
         self._tracer.start(self._calls.on_running)
 
-    def _finish(self) -> None:
-        self._close_books()
-        SESSION.leave(self)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._undo:
+            if not self._tracer.stop():
+                self.emit(notes.TRACER_REPLACED)
+            if error is not None:
+                self.emit(notes.EXCEPTION)
+            try:
+                self._finish()
+                self._tracer.raise_if_failed()
+            except Exception as failure:
+                self._tracer.fail(failure)
+                # The block's own exception is more useful than what it did to the recording.
+                if error is None:
+                    raise
 
-    @property
-    def wants_shapes(self) -> bool:
-        return self._shapes.wanted
-
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.add(text)
-            self.mark(Note(text))
-
-    def read(self, results: Any) -> None:
-        """Another recording may have ended the chunk, so a failure waits for this one's end."""
+    @contextmanager
+    def then(self, read_results: Callable[[], None]) -> Iterator[None]:
+        """Records the block and calls ``read_results``, even if the block raises."""
+        self.__enter__()
         try:
-            if isinstance(SESSION.cards, MeasurementError):
-                raise SESSION.cards
-            self._consume(self._stream.translate(results, SESSION.cards))
-        except Exception as error:
-            self._tracer.fail(error)
-            SESSION.drop(self)
-
-    def begin_step(self) -> None:
-        self._meter.begin_step()
-
-    def end_step(self) -> None:
-        """Between steps: bring the consumer up to date."""
-        self._close_books()
-        SESSION.flush()
-        self._tracer.raise_if_failed()
-
-    def warmed_up(self) -> None:
-        """Doubts about the warm-up are dropped; those that still hold will be noted again."""
-        self._notes.clear()
-
-    def collect_garbage(self) -> None:
-        self._collector.collect()
-        SESSION.flush()
-
-    def tick(self, frame: FrameType) -> None:
-        """Called often, to keep our memory and the block's garbage bounded."""
-        if self._meter.look() and self._collector.is_overdue(self._meter.resident):
-            self.mark(Enter(Scope.COLLECTOR))
-            self._collector.collect()
-            self.mark(Leave(Scope.COLLECTOR))
-        ticks = SESSION.ticks_in_chunk = SESSION.ticks_in_chunk + 1
-        if ticks > _TICKS_PER_CHUNK and not ticks % _TICKS_PER_TRY:  # noqa: SIM102
-            if frames.outside_operators(frame):
-                SESSION.flush()
-
-    def on_profiler(self, frame: FrameType) -> None:
-        if not self._gives_way:
-            raise Refusal(MeasurementError(ONE_PROFILER))
-        self._give_way("it runs a profiler of its own.")
-
-    def _give_way(self, reason: str) -> None:
-        self._tracer.fail(MeasurementError(reason))
-        self._undo.close()
-
-    def _plan(self, frame: FrameType, landmark: Landmark | None) -> Plan:
-        plan = self._calls.plan(frame, landmark)
-        handlers = [*plan.handlers, *self._stream.collectives.handlers_at(landmark)]
-        if landmark is Landmark.ELEMENTWISE_UPDATE:
-            handlers.append(self._shapes.on_update)
-        return plan._replace(handlers=handlers)
-
-    def _close_books(self) -> None:
-        self._tracer.raise_if_failed()
-        self.mark(self._meter.growth())
-        # Reading the events releases the tensors that they kept alive.
-        if notes.KEPT_ALIVE in self._notes:
-            SESSION.flush()
-        self._inventory.count_all()
-        if self._stream.collectives.workers.freed_unseen:
-            self.note(notes.FREED_BY_GLOO)
-        self._look_for_threads()
-
-    def _look_for_threads(self) -> None:
-        """Threads that never leave libraries without torch, such as xdist's, are no concern."""
-        for thread, top in sys._current_frames().items():
-            if thread != threading.get_ident() and any(
-                map(frames.is_user_code, running_frames(top))
-            ):
-                self.note(notes.THREADS)
-
-    @classmethod
-    def make_way(cls, reason: str, refusal: str) -> None:
-        """For something that no recording can follow."""
-        if not all(recorder._gives_way for recorder in cls._running):
-            raise MeasurementError(refusal)
-        for recorder in cls._running[::-1]:
-            recorder._give_way(reason)
-
-    @classmethod
-    def leave_child_alone(cls) -> None:
-        """A forked child, such as a DataLoader worker, never reaches the end of the block."""
-        for recorder in reversed(cls._running):
-            recorder._tracer.stop()
-            recorder._collector.resume()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Recorder.leave_child_alone)
+            with ExitStack() as recording:
+                recording.push(self)
+                yield
+        finally:
+            if self._tracer.error is None:
+                untraced(read_results)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pytest_torchmem.checks.details import Breakdown, Details, Site
+from pytest_torchmem.checks.report_details import Breakdown, LineShare, ReportDetails
 from pytest_torchmem.figures import FLOP_PARTS, unit_of
-from pytest_torchmem.tables import short_path, shorten
-from pytest_torchmem.units import Unit
+from pytest_torchmem.text.tables import short_path, shorten
+from pytest_torchmem.text.units import Unit
 
 _LONGEST_CELL = 120
 _NEGLIGIBLE = 200  # Times smaller than the first row.
@@ -15,6 +15,8 @@ _Row = TypeVar("_Row")
 
 
 class Table(NamedTuple):
+    """Formatted cells, and how many ``more`` rows were left out."""
+
     headers: list[str]
     align: str
     """A ``<`` or a ``>`` for each column."""
@@ -22,8 +24,8 @@ class Table(NamedTuple):
     more: int
 
 
-def changed_figures(details: Details) -> list[list[str]]:
-    """Often one tensor moves several figures; those are grouped, to tell its story once."""
+def changed_figures(details: ReportDetails) -> list[list[str]]:
+    """Often one tensor moves several figures; those are grouped, to show its breakdown once."""
     groups: dict[str, list[str]] = defaultdict(list)
     for figure, breakdown in details.changes.items():
         if not (figure in FLOP_PARTS and "flops" in details.changes):
@@ -43,27 +45,27 @@ def layer_table(figure: str, breakdown: Breakdown, rows: int, *, compared: bool)
         cells = [[label, unit.format(part.now)] for label, part in labelled]
         return Table(["layer", "now"], "<>", cells, more)
     cells = [
-        [label, *unit.format_apart(part.baseline, part.now), unit.format_change(part.change)]
+        [label, *unit.format_pair(part.baseline, part.now), unit.format_change(part.change)]
         for label, part in labelled
     ]
     return Table(["layer", "baseline", "now", "change"], "<>>>", cells, more)
 
 
 def line_table(figure: str, breakdown: Breakdown, rows: int) -> Table:
-    shown = leading(breakdown.lines, rows, lambda site: site.amount)
-    cells = [_line_cells(site, unit_of(figure)) for site in shown]
+    shown = leading(breakdown.lines, rows, lambda line: line.amount)
+    cells = [_line_cells(line, unit_of(figure)) for line in shown]
     more = breakdown.more_lines + len(breakdown.lines) - len(cells)
     return Table(["now", "operator", "line", "source"], "><<<", cells, more)
 
 
-def edit_lines(details: Details, rows: int) -> list[str]:
+def edit_lines(details: ReportDetails, rows: int) -> list[str]:
     shown = [shorten(edit, 2 * _LONGEST_CELL) for edit in details.edits[:rows]]
     more = details.more_edits + len(details.edits) - len(shown)
     return [*shown, f"and {more} more"] if more else shown
 
 
-def _line_cells(site: Site, unit: Unit) -> list[str]:
-    operator = site.operator + (f" x{site.times}" if site.times > 1 else "")
-    place = f"{short_path(site.filename)}:{site.lineno}" if site.filename else ""
-    texts = (shorten(text, _LONGEST_CELL) for text in (operator, place, site.text))
-    return [unit.format(site.amount), *texts]
+def _line_cells(line: LineShare, unit: Unit) -> list[str]:
+    operator = line.operator + (f" x{line.times}" if line.times > 1 else "")
+    place = f"{short_path(line.filename)}:{line.lineno}" if line.filename else ""
+    texts = (shorten(text, _LONGEST_CELL) for text in (operator, place, line.text))
+    return [unit.format(line.amount), *texts]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-from pytest_torchmem.measurement import BANDS, Moment
-from pytest_torchmem.units import BYTES
+from pytest_torchmem.measurement import BANDS, TimelinePoint
+from pytest_torchmem.text.units import BYTES
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 836, 30, 320
 _MOST_TICKS = 5
@@ -17,13 +17,15 @@ _FARTHEST_LIMIT = 2  # Times the peak. Drawing a limit beyond it would flatten t
 
 
 class Area(NamedTuple):
+    """The shape of one band of memory."""
+
     band: str
     path: str
     """From the axis up to the band's top, so that lower bands are painted over it."""
     at_peak: int
 
 
-class Span(NamedTuple):
+class PhaseSpan(NamedTuple):
     phase: str
     x: float
     width: float
@@ -34,6 +36,8 @@ class Span(NamedTuple):
 
 
 class Level(NamedTuple):
+    """A horizontal line: the peak, its budget or its baseline."""
+
     name: str
     amount: int
     y: float | None
@@ -42,9 +46,11 @@ class Level(NamedTuple):
 
 
 class Chart(NamedTuple):
+    """All that the template chart.html draws."""
+
     areas: list[Area]
     """The highest first."""
-    spans: list[Span]
+    spans: list[PhaseSpan]
     ticks: list[tuple[float, str]]
     levels: list[Level]
     peak_x: float
@@ -55,9 +61,11 @@ class Chart(NamedTuple):
     bottom: int = _BOTTOM
 
 
-def chart_of(timeline: Sequence[Moment], budget: int | None, baseline: int | None) -> Chart | None:
+def chart_of(
+    timeline: Sequence[TimelinePoint], budget: int | None, baseline: int | None
+) -> Chart | None:
     """``budget`` and ``baseline`` are the peak's. A step that held nothing has no chart."""
-    totals = [sum(moment.amounts) for moment in timeline]
+    totals = [sum(point.amounts) for point in timeline]
     if not (peak := max(totals, default=0)):
         return None
     named = {"budget": budget, "peak": peak, "baseline": baseline}
@@ -67,7 +75,7 @@ def chart_of(timeline: Sequence[Moment], budget: int | None, baseline: int | Non
     areas = [
         Area(band, _outline(timeline, index, edges, ceiling), at_peak)
         for index, (band, at_peak) in enumerate(zip(BANDS, timeline[fullest].amounts, strict=True))
-        if any(moment.amounts[index] for moment in timeline)
+        if any(point.amounts[index] for point in timeline)
     ]
     return Chart(
         areas[::-1],
@@ -79,12 +87,12 @@ def chart_of(timeline: Sequence[Moment], budget: int | None, baseline: int | Non
     )
 
 
-def _edges(timeline: Sequence[Moment]) -> list[float]:
-    """Where each moment's column starts, and where the last one ends."""
+def _edges(timeline: Sequence[TimelinePoint]) -> list[float]:
+    """Where each point's column starts, and where the last one ends."""
     traffic = timeline[-1].traffic
     margin = _MARGIN * traffic or 1
     scale = (_RIGHT - _LEFT) / (traffic + 2 * margin)
-    inner = [round(_LEFT + scale * (margin + moment.traffic), 1) for moment in timeline[:-1]]
+    inner = [round(_LEFT + scale * (margin + point.traffic), 1) for point in timeline[:-1]]
     return [_LEFT, *inner, _RIGHT]
 
 
@@ -92,20 +100,22 @@ def _y(amount: int, ceiling: float) -> float:
     return round(_BOTTOM - (_BOTTOM - _TOP) * amount / ceiling, 1)
 
 
-def _outline(timeline: Sequence[Moment], band: int, edges: list[float], ceiling: float) -> str:
+def _outline(
+    timeline: Sequence[TimelinePoint], band: int, edges: list[float], ceiling: float
+) -> str:
     path, position = f"M{_LEFT} {_BOTTOM}", 0
-    for y, run in groupby(_y(sum(moment.amounts[: band + 1]), ceiling) for moment in timeline):
+    for y, run in groupby(_y(sum(point.amounts[: band + 1]), ceiling) for point in timeline):
         position += len(list(run))
         path += f"V{y:g}H{edges[position]:g}"
     return f"{path}V{_BOTTOM}Z"
 
 
-def _spans(timeline: Sequence[Moment], edges: list[float]) -> list[Span]:
+def _spans(timeline: Sequence[TimelinePoint], edges: list[float]) -> list[PhaseSpan]:
     spans, position = [], 0
-    for phase, run in groupby(moment.phase for moment in timeline):
+    for phase, run in groupby(point.phase for point in timeline):
         start = edges[position]
         position += len(list(run))
-        spans.append(Span(phase, start, round(edges[position] - start, 1)))
+        spans.append(PhaseSpan(phase, start, round(edges[position] - start, 1)))
     return spans
 
 

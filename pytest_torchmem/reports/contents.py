@@ -4,16 +4,20 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pytest_torchmem.checks.details import Details
-from pytest_torchmem.checks.entries import is_predicted
-from pytest_torchmem.checks.results import Result
-from pytest_torchmem.checks.verdicts import Finding, Status
-from pytest_torchmem.reports.upkeep import Upkeep, unmeasured_lines, upkeep_lines
-from pytest_torchmem.reports.wording import label_of, tally_of
+from pytest_torchmem.baselines.entries import is_predicted
+from pytest_torchmem.checks.comparison import Finding, Status
+from pytest_torchmem.checks.report_details import ReportDetails
+from pytest_torchmem.checks.results import ItemResult
+from pytest_torchmem.reports.baseline_changes import (
+    BaselineChanges,
+    baseline_lines,
+    unmeasured_lines,
+)
+from pytest_torchmem.reports.wording import label_of, status_counts
 
 
-class Record(NamedTuple):
-    """One measurement."""
+class ReportItem(NamedTuple):
+    """One measurement in a report."""
 
     test: str
     name: str
@@ -21,7 +25,7 @@ class Record(NamedTuple):
     passed: bool
     """Whether its test did."""
     findings: list[Finding]
-    details: Details
+    details: ReportDetails
 
     @property
     def status(self) -> Status:
@@ -37,19 +41,21 @@ class Record(NamedTuple):
 
 
 class Report(NamedTuple):
-    records: list[Record]
+    """All that the Markdown, JSON and HTML reports are rendered from."""
+
+    records: list[ReportItem]
     """Worst first."""
     passed: bool
     failed_tests: int
     unmeasured: dict[str, str]
     """For each test that ``--torchmem-all`` passed over, why."""
-    upkeep: Upkeep
-    remarks: list[str]
-    """The last two as the terminal's summary words them."""
+    changes: BaselineChanges
+    closing_lines: list[str]
+    """``unmeasured`` and ``changes``, in the words of the terminal's summary."""
 
     @property
-    def tally(self) -> str:
-        return tally_of(record.status for record in self.records)
+    def counts_text(self) -> str:
+        return status_counts(record.status for record in self.records)
 
     @property
     def warning(self) -> str:
@@ -66,37 +72,43 @@ class Report(NamedTuple):
     def advice(self) -> str:
         """What to do about a change that is intended."""
         statuses = {finding.status for record in self.records for finding in record.findings}
-        found = {status for status in statuses if status.fails(strict=self.upkeep.strict)}
+        found = {status for status in statuses if status.fails(strict=self.changes.strict)}
         steps = []
         if Status.OVER_BUDGET in found:
             steps.append("raise the limit in the test's memory_budget marker")
-        if found - {Status.OVER_BUDGET} and not self.upkeep.update:
+        if found - {Status.OVER_BUDGET} and not self.changes.update:
             # A plain update would miss what --torchmem-all or another option decided.
             steps.append("repeat this run with --torchmem-update and commit the baselines")
         return f"If a change is intended, {', then '.join(steps)}." if steps else ""
 
 
-def gather(
-    results: Sequence[tuple[Result, bool]], upkeep: Upkeep, *, passed: bool, failed_tests: int
+def build_report(
+    results: Sequence[tuple[ItemResult, bool]],
+    changes: BaselineChanges,
+    *,
+    passed: bool,
+    failed_tests: int,
 ) -> Report:
     """Each result comes with whether its test passed."""
-    records, outcomes, unmeasured = [], [], {}
+    records, measurements, unmeasured = [], [], {}
     for result, test_passed in results:
         test = result.test_id
         if result.unmeasured:
             unmeasured[test] = result.unmeasured
-        for outcome in result.outcomes:
-            assert outcome.details is not None
-            _, name, device = outcome.key
+        for measured in result.measurements:
+            assert measured.details is not None
+            _, name, device = measured.key
             records.append(
-                Record(test, name, device, test_passed, outcome.findings, outcome.details)
+                ReportItem(test, name, device, test_passed, measured.findings, measured.details)
             )
-            outcomes.append(outcome)
+            measurements.append(measured)
     records.sort(key=lambda record: (record.findings[0].order, record.test, record.name))
     lines = [
-        *upkeep_lines(upkeep, outcomes, sys.maxsize, verbose=True),
+        *baseline_lines(changes, measurements, sys.maxsize, verbose=True),
         *unmeasured_lines((result for result, _ in results), sys.maxsize, verbose=True),
     ]
     # Errors lead, so that they are the last to be cut.
-    remarks = sorted((line.text for line in lines), key=lambda text: not text.startswith("ERROR"))
-    return Report(records, passed, failed_tests, unmeasured, upkeep, remarks)
+    closing_lines = sorted(
+        (line.text for line in lines), key=lambda text: not text.startswith("ERROR")
+    )
+    return Report(records, passed, failed_tests, unmeasured, changes, closing_lines)

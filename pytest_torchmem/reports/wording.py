@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from pytest_torchmem.checks.verdicts import Finding, Status
+from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.figures import unit_of
 
 STATUS_WORDS = {
@@ -29,7 +29,7 @@ def label_of(test: str, measurement: str) -> str:
     return test if measurement == "step" else f"{test} {measurement}"
 
 
-def tally_of(statuses: Iterable[Status]) -> str:
+def status_counts(statuses: Iterable[Status]) -> str:
     counts = [f"{count} {STATUS_WORDS[status]}" for status, count in Counter(statuses).items()]
     return ", ".join(counts) or "no measurement was checked"
 

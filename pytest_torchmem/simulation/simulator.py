@@ -1,85 +1,67 @@
 """Sets a simulation up, and puts torch back as it was."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import ClassVar
 
-import torch
-
-from pytest_torchmem.recording.garbage import Collector
-from pytest_torchmem.simulation import in_place, torch_internals
-from pytest_torchmem.simulation.card import Card
-from pytest_torchmem.simulation.cuda import api, autocast, layers, recurrent
-from pytest_torchmem.simulation.cuda.attention import Attention
-from pytest_torchmem.simulation.gpus import Gpu
-from pytest_torchmem.simulation.journal import Journal
-from pytest_torchmem.simulation.libraries import Libraries, without_compilers
-from pytest_torchmem.simulation.patches import Patches
-from pytest_torchmem.simulation.stand_ins import StandIns
-from pytest_torchmem.simulation.step_operators import StepOperators
-from pytest_torchmem.simulation.storages import SimulatedStorages
-from pytest_torchmem.simulation.strays import clear_caches
-from pytest_torchmem.simulation.tensor_methods import TensorMethods
-from pytest_torchmem.simulation.values import Values
-from pytest_torchmem.simulation.world import join_world
+from pytest_torchmem.gpus import Gpu
+from pytest_torchmem.recording.garbage_collection import pause_gc
+from pytest_torchmem.simulation.event_router import EventRouter
+from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
+from pytest_torchmem.simulation.fake.leaked_fakes import clear_caches
+from pytest_torchmem.simulation.fake.storages import FakeStorages
+from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
+from pytest_torchmem.simulation.patches import autocast, torch_cuda
+from pytest_torchmem.simulation.patches.libraries import LibraryPatches, without_compilers
+from pytest_torchmem.simulation.patches.patcher import Patcher
+from pytest_torchmem.simulation.patches.process_group import init_fake_process_group
+from pytest_torchmem.simulation.patches.tensor_methods import TensorMethods
+from pytest_torchmem.simulation.simulation_mode import SimulationMode
+from pytest_torchmem.simulation.values.known_values import KnownValues
+from pytest_torchmem.torch_compat.modes import lifting_on_the_cpu, quiet_fake_tensors
 
 
 class Simulator:
+    """The parts of one ``simulate`` block. It patches torch, so only one can be ``running``."""
+
     running: ClassVar["Simulator | None"] = None
 
-    def __init__(self, gpu: Gpu, world_size: int) -> None:
-        self.card = Card(gpu)
+    def __init__(self, spec: Gpu, world_size: int) -> None:
+        self.gpu = SimulatedGpu(spec)
+        self.router = EventRouter(self.gpu)
+        self.storages = FakeStorages(self.router.emit, self.gpu.device)
+        self.fit_was_checked = False
+        """Whether a measurement in the block has checked for running out of memory."""
         self._world_size = world_size
-        self._patches = Patches()
-        self._stand_ins = StandIns()
-        self._values = Values()
-        self._libraries = Libraries(self._patches)
-        self._replacements = _replacements(gpu) if self.card.is_cuda else {}
-        self.was_judged = False
-        """Whether a measurement has said if it fits."""
-        self.journal = journal = Journal(self.card)
-        self.storages = SimulatedStorages(journal.report, journal.note, self.card.device)
-        self.operators = StepOperators(
-            journal,
-            self.storages,
-            self._stand_ins,
-            self._values,
-            self._replacements,
-            self._libraries.look_for_new_ones,
+        self._patcher, self._fakes, self._values = Patcher(), FakeTensors(), KnownValues()
+        self._libraries = LibraryPatches(self._patcher)
+        self.mode = SimulationMode(
+            self.router, self.storages, self._fakes, self._values, self._libraries.patch_new_imports
         )
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
-        with self._patches as patches:
-            patches.callback(clear_caches, self._stand_ins.mode)
-            patches.callback(self._stand_ins.forget)
-            patches.callback(self.storages.close)
-            # The allocator remembers, so even between steps the collector's timing would matter.
-            collector = Collector()
-            collector.pause()
-            patches.callback(collector.resume)
-            patches.enter_context(without_compilers())
-            patches.enter_context(torch_internals.quiet_fake_tensors())
-            patches.enter_context(torch_internals.lifting_on_the_cpu())
+        with self._patcher as patcher:
+            patcher.callback(clear_caches, self._fakes.mode)
+            patcher.callback(self._fakes.forget)
+            patcher.callback(self.storages.close)
+            # The allocator's state carries over, so even between steps gc's timing would matter.
+            patcher.callback(pause_gc())
+            patcher.enter_context(without_compilers())
+            patcher.enter_context(quiet_fake_tensors())
+            patcher.enter_context(lifting_on_the_cpu())
             if self._world_size > 1:
-                join_world(patches, self._world_size)
-            self._libraries.install(self.journal)
-            stand_in = self.operators.stand_in
-            TensorMethods(self.journal, self.storages, self._values, stand_in).install(patches)
-            if self.card.is_cuda:
-                api.install(patches, self.journal)
-                autocast.Autocast().install(
-                    patches, patches.enter_context(closing(torch_internals.Kernels()))
-                )
-            composites = [*self._replacements, *in_place.COMPOSITES]
-            patches.enter_context(self.operators.seeing_composites(composites))
-            patches.enter_context(self._stand_ins.mode)
-            patches.enter_context(self.operators)
+                init_fake_process_group(patcher, self._world_size)
+            self._libraries.install(self.router)
+            TensorMethods(self.router, self.storages, self._values, self.mode.to_fake).install(
+                patcher
+            )
+            if self.gpu.is_cuda:
+                torch_cuda.install(patcher, self.router)
+                autocast.Autocast().install(patcher)
+            patcher.enter_context(self.mode.intercepting_composites(self.mode.composites))
+            patcher.enter_context(self._fakes.mode)
+            patcher.enter_context(self.mode)
             Simulator.running = self
-            patches.callback(setattr, Simulator, "running", None)
+            patcher.callback(setattr, Simulator, "running", None)
             yield
-
-
-def _replacements(gpu: Gpu) -> dict[Any, Callable[..., Any]]:
-    attention = {torch.ops.aten.scaled_dot_product_attention.default: Attention(gpu.capability)}
-    return {**attention, **layers.REPLACEMENTS, **recurrent.REPLACEMENTS}

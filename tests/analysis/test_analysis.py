@@ -6,19 +6,19 @@ from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.events import (
     Allocate,
     Arguments,
-    Census,
     End,
-    Expire,
     Free,
     Holder,
+    Holdings,
     Operator,
     Role,
     Storage,
+    StorageDied,
 )
 
 
-def analyse(*chunks):
-    analysis = Analysis(flops=True)
+def analyse(*chunks, timeline=False):
+    analysis = Analysis(flops=True, timeline=timeline)
     for chunk in chunks:
         analysis.feed(chunk)
     return analysis.measurement("step", analysis.step())
@@ -49,7 +49,7 @@ def test_a_tracked_storage_counts_from_the_start_until_it_dies():
     storage = Storage("cpu", 1, 500)
     result = analyse(
         [Allocate("cpu", 2, 100), Free("cpu", 2)],
-        [Census({Holder(0, Role.WEIGHTS, None): (storage,)}), Expire(storage)],
+        [Holdings({Holder(0, Role.WEIGHTS, None): (storage,)}), StorageDied(storage)],
         [Allocate("cpu", 1, 550)],
     )
     assert (result.peak, result.weights, result.retained) == (600, 500, 550)

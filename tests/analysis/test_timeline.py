@@ -8,24 +8,27 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_torchmem import measure, measure_steps, profile_graph
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.timeline import MOST_STRETCHES, keeping_timelines
+from pytest_torchmem.analysis.memory.timeline import MOST_BUCKETS
 from pytest_torchmem.events import (
     Allocate,
-    Census,
     End,
     Enter,
     Free,
     Holder,
+    Holdings,
     Leave,
     Operator,
     Role,
     Scope,
     Storage,
 )
-from pytest_torchmem.measurement import BANDS, timeline_of
+from pytest_torchmem.measurement import BANDS, MeasureOptions, timeline_of
+from pytest_torchmem.profilers.graph.profile import profile_call
+from pytest_torchmem.profilers.measure import measure_block, measure_series
 from tests.analysis.test_analysis import analyse
+
+WITH_TIMELINE = MeasureOptions(timeline=True)
 
 
 def moments(measurement):
@@ -36,22 +39,21 @@ def moments(measurement):
 
 
 def drawn(*events):
-    with keeping_timelines():
-        return moments(analyse(events))
+    return moments(analyse(events, timeline=True))
 
 
-def census(role, *blocks):
+def holdings(role, *blocks):
     storages = tuple(Storage("cpu", address, size) for address, size in blocks)
-    return Census({Holder(0, role, None): storages})
+    return Holdings({Holder(0, role, None): storages})
 
 
 def test_a_role_that_is_learnt_later_holds_from_the_allocation_on():
     assert drawn(
         *(Allocate("cpu", 1, 10), Allocate("cpu", 2, 7), Free("cpu", 2)),
         *(Enter(Scope.BACKWARD), Allocate("cpu", 3, 100), Free("cpu", 1)),
-        *(census(Role.GRADIENTS, (3, 100)), Leave(Scope.BACKWARD)),
-        *(Enter(Scope.OPTIMIZER), Allocate("cpu", 4, 200), census(Role.OPTIMIZER, (4, 200))),
-        *(Leave(Scope.OPTIMIZER), Free("cpu", 3), census(Role.WEIGHTS, (9, 50))),
+        *(holdings(Role.GRADIENTS, (3, 100)), Leave(Scope.BACKWARD)),
+        *(Enter(Scope.OPTIMIZER), Allocate("cpu", 4, 200), holdings(Role.OPTIMIZER, (4, 200))),
+        *(Leave(Scope.OPTIMIZER), Free("cpu", 3), holdings(Role.WEIGHTS, (9, 50))),
     ) == [
         ("forward", {"weights": 50}),
         ("forward", {"weights": 50, "activations": 10}),
@@ -66,8 +68,8 @@ def test_a_role_that_is_learnt_later_holds_from_the_allocation_on():
 
 def test_scalars_take_no_room_from_a_large_tensor():
     scalars = [Allocate("cpu", 2, 4), Free("cpu", 2)] * 500
-    with keeping_timelines():
-        result = analyse([*scalars, Allocate("cpu", 1, 10**7), Free("cpu", 1), *scalars])
+    large = [Allocate("cpu", 1, 10**7), Free("cpu", 1)]
+    result = analyse([*scalars, *large, *scalars], timeline=True)
     found = [(moment.traffic, sum(moment.amounts)) for moment in timeline_of(result)]
     first, second = 4 * 1000 + 10**7, 4 * 1000 + 2 * 10**7
     assert found == [(4, 4), (first, 10**7), (second, 0), (second + 4, 4), (second + 4 * 1000, 0)]
@@ -91,7 +93,7 @@ def test_thinning_keeps_the_fullest_moment_of_each_stretch(actions):
             events.append(Allocate("cpu", address, size))
             if is_gradient:
                 holder = Holder(len(events), Role.GRADIENTS, None)
-                events.append(Census({holder: (Storage("cpu", address, size),)}))
+                events.append(Holdings({holder: (Storage("cpu", address, size),)}))
         traffic.append(traffic[-1] + size)
         bands = {band for band, _ in alive.values()}
         history.append({b: sum(n for own, n in alive.values() if own == b) for b in bands})
@@ -102,15 +104,14 @@ def test_thinning_keeps_the_fullest_moment_of_each_stretch(actions):
         for _, times in groupby(range(len(history)), lambda time: middles[time] // stretch)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pytest_torchmem.analysis.timeline.MOST_STRETCHES", 8)
+        patch.setattr("pytest_torchmem.analysis.memory.timeline.MOST_BUCKETS", 8)
         found = [amounts for _, amounts in drawn(*events)]
     assert found == [history[time] for time in dict.fromkeys([*fullest, len(history) - 1])]
 
 
 def test_a_long_block_keeps_its_one_spike_in_bounded_memory():
     churn = [Allocate("cpu", 1, 10), Free("cpu", 1)] * 1000
-    with keeping_timelines():
-        analysis = Analysis(flops=False)
+    analysis = Analysis(flops=False, timeline=True)
     tracemalloc.start()
     try:
         analysis.feed([*churn, Allocate("cpu", 2, 777), Free("cpu", 2)])
@@ -122,7 +123,7 @@ def test_a_long_block_keeps_its_one_spike_in_bounded_memory():
         tracemalloc.stop()
     timeline = timeline_of(analysis.measurement("step", analysis.step()))
     assert late < 1.5 * early
-    assert len(timeline) <= MOST_STRETCHES + 1
+    assert len(timeline) <= MOST_BUCKETS + 1
     assert sorted(sum(moment.amounts) for moment in timeline)[-2:] == [10, 777]
 
 
@@ -143,8 +144,7 @@ def test_a_training_step_agrees_with_its_figures(warmup):
         model(batch).sum().backward()
         optimizer.step()
 
-    with keeping_timelines():
-        result = measure_steps(step, batch, warmup=warmup, steps=1)
+    result = measure_series(WITH_TIMELINE, step, [batch], None, warmup, steps=1, flops=True)
     phases, amounts = zip(*moments(result), strict=True)
     assert list(dict.fromkeys(phases)) == ["forward", "backward", "optimizer"]
     assert max(sum(moment.values()) for moment in amounts) == result.peak
@@ -158,7 +158,7 @@ def test_a_training_step_agrees_with_its_figures(warmup):
 
 def test_without_a_backward_pass_only_the_output_is_an_activation():
     model, batch = mlp(), torch.randn(32, 64)
-    with keeping_timelines(), torch.no_grad(), measure() as result:
+    with torch.no_grad(), measure_block(WITH_TIMELINE, (), None, flops=True) as result:
         model(batch)
     amounts = [amounts for _, amounts in moments(result)]
     assert max(moment.get("activations", 0) for moment in amounts) == 4 * 32 * 8
@@ -166,8 +166,7 @@ def test_without_a_backward_pass_only_the_output_is_an_activation():
 
 
 def test_a_graph_profile_has_one_too():
-    with keeping_timelines():
-        result = profile_graph(mlp(), torch.randn(32, 64)).measurement
+    result = profile_call(WITH_TIMELINE, mlp(), (torch.randn(32, 64),), None, None).measurement
     assert max(sum(moment.amounts) for moment in timeline_of(result)) == result.peak > 2 * WEIGHTS
 
 

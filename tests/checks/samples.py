@@ -1,12 +1,12 @@
 """Entries and outcomes with chosen figures."""
 
-from pytest_torchmem.checks.entries import Entry, Key, LayerRow
-from pytest_torchmem.checks.outcomes import Outcome
-from pytest_torchmem.checks.verdicts import compare, worst_first
+from pytest_torchmem.baselines.entries import Entry, EntryKey, LayerEntry
+from pytest_torchmem.checks.comparison import compare, worst_first
+from pytest_torchmem.checks.results import MeasurementResult
 
 
 def key(test="test_a", measurement="step", device="cpu"):
-    return Key(test, measurement, device)
+    return EntryKey(test, measurement, device)
 
 
 def entry(layers=None, **figures):
@@ -14,9 +14,9 @@ def entry(layers=None, **figures):
 
 
 def layer(class_name="Linear", settings=None, **amounts):
-    return LayerRow(class_name, settings or {}, amounts)
+    return LayerEntry(class_name, settings or {}, amounts)
 
 
 def outcome(test, before, after, file="test_net.json", notes=(), layers=()):
     findings = worst_first(compare(entry(**before), entry(**after), []))
-    return Outcome(file, key(test), findings, list(layers), list(notes), None)
+    return MeasurementResult(file, key(test), findings, list(layers), list(notes), None)

@@ -1,4 +1,4 @@
-from pytest_torchmem.checks.blame import Part, edits_between, parts_of, sources_behind
+from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
 from pytest_torchmem.measurement import Source
 from tests.checks.samples import entry, layer
 
@@ -13,7 +13,7 @@ def model(outside=0, block=0, leaf=0):
 
 
 def changes(before, after):
-    return [(part.label, part.change) for part in parts_of("peak", before, after)]
+    return [(part.label, part.change) for part in layer_shares("peak", before, after)]
 
 
 def test_growth_is_blamed_on_the_deepest_layer_alone():
@@ -56,5 +56,5 @@ def test_the_line_as_large_as_the_growth_comes_first():
         Source(amount, 1, "aten::mul", name, "net.py", line)
         for amount, name, line in ((900, "head", 1), (300, "head", 2), (5000, "stem", 3))
     )
-    grown = [Part("head", "head", 900, 900 + 300)]
+    grown = [LayerShare("head", "head", 900, 900 + 300)]
     assert sources_behind([elsewhere, old, new], grown) == [new, old]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_torchmem.simulation.gpus import find_gpu
+from pytest_torchmem.gpus import find_gpu
 from tests.plugin.project import measured, prose_of
 
 NAMES = ("r.md", "r.json", "r.html")
@@ -191,7 +191,7 @@ def test_a_run_without_reports_loads_none_of_their_code(project):
         import sys
 
         def test_light():
-            ours = ["plugin.reporter", "reports.contents", "analysis.timeline"]
+            ours = ["plugin.report_files", "reports.contents", "analysis.memory.timeline"]
             assert not {"jinja2", *(f"pytest_torchmem.{name}" for name in ours)} & set(sys.modules)
         """,
     )

@@ -27,18 +27,18 @@ def test_a_fixture_may_simulate_for_a_test_that_is_measured_whole(project):
         from pytest_torchmem import simulate
 
         @pytest.fixture
-        def card():
+        def gpu():
             with simulate("t4"):
                 yield
 
         @pytest.mark.memory_budget("1 MiB")
-        def test_whole(card): allocate()
+        def test_whole(gpu): allocate()
 
         @pytest.mark.memory_budget("1 MiB")
         def test_that_would_pass_unseen():
             with simulate("t4"): allocate()
 
-        def test_unmarked(card): allocate()
+        def test_unmarked(gpu): allocate()
 
         def test_unmarked_block():
             with simulate("t4"): allocate()

@@ -11,15 +11,18 @@ CONFTEST = """
     import dataclasses
     import pytest
     from pytest_torchmem import Measurement
+    from pytest_torchmem.notes import Note
 
     @pytest.fixture
     def pretend(torchmem, monkeypatch):
         made = []
-        monkeypatch.setattr("pytest_torchmem.plugin.gate.hand_over", lambda fixture: made)
+        finish = "pytest_torchmem.plugin.runtest.finish_measuring"
+        monkeypatch.setattr(finish, lambda fixture: (made, []))
 
         def add(kib, name="step", notes=()):
             known = dict(name=name, device="cpu", peak=kib * 1024, layers={}, sources={})
             empty = {field.name: None for field in dataclasses.fields(Measurement)}
+            notes = tuple(Note(text, "sample") for text in notes)
             made.append(Measurement(**empty | known | dict(notes=notes)))
 
         return add
@@ -133,8 +136,8 @@ def test_a_doubt_reaches_the_controller_with_no_flag(project):
         import pytest
 
         @pytest.mark.memory_budget("1 MiB")
-        def test_a(pretend): pretend(1, notes=("A doubt.",))
+        def test_a(pretend): pretend(1, notes=("A note.",))
         """,
     )
     result = project.pytester.runpytest_subprocess("-p", "xdist", "-n1")
-    assert summary_of(result) == ["note on test_a: A doubt."]
+    assert summary_of(result) == ["note on test_a: A note. [sample]"]

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from pytest_torchmem import MeasurementError, measure
-from pytest_torchmem.recording import garbage, notes
+from pytest_torchmem import MeasurementError, measure, notes
+from pytest_torchmem.recording.profiler import recorder
 from tests.support.sizes import F32, KiB, MiB, about
 
 
@@ -45,7 +45,7 @@ def test_work_on_a_thread_that_the_block_starts():
         thread = threading.Thread(target=torch.ones, args=[8])
         thread.start()
         thread.join()
-    assert step.notes == (notes.THREADS,)
+    assert step.notes == (notes.OTHER_THREADS,)
 
 
 def test_work_on_a_pool_that_is_older_than_the_block():
@@ -53,7 +53,7 @@ def test_work_on_a_pool_that_is_older_than_the_block():
         pool.submit(int).result()
         with measure() as step:
             pool.submit(torch.ones, 8).result()
-    assert step.notes == (notes.THREADS,)
+    assert step.notes == (notes.OTHER_THREADS,)
 
 
 def test_a_tracer_that_takes_over():
@@ -69,11 +69,11 @@ def test_a_tracer_that_takes_over():
 def test_meta_tensors():
     with measure(nn.Linear(4, 4, device="meta")) as step:
         pass
-    assert (step.weights, step.notes) == (0, (notes.NO_DATA,))
+    assert (step.weights, step.notes) == (0, (notes.META_TENSORS,))
 
 
 def test_runaway_garbage_is_collected(monkeypatch):
-    monkeypatch.setattr(garbage, "_ALLOWANCE", 64 * MiB)
+    monkeypatch.setattr(recorder, "_GROWTH_BEFORE_GC", 64 * MiB)
     with measure() as step:
         for _ in range(400):
             cycle = [torch.ones(MiB // F32)]

@@ -9,8 +9,8 @@ from torch import nn
 
 from pytest_torchmem import MeasurementError, measure, measure_steps, register_flops
 from pytest_torchmem.figures import IN_BASELINES
-from pytest_torchmem.instruments import temporary_rule_for
 from pytest_torchmem.measurement import figures_of
+from pytest_torchmem.profilers.register_flops import temporary_rule_for
 from tests.support.sizes import F32
 from tests.support.workloads import transformer
 

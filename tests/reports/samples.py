@@ -3,15 +3,17 @@
 import dataclasses
 from html.parser import HTMLParser
 
+from pytest_torchmem.baselines.entries import EntryKey, entry_of
 from pytest_torchmem.checks.budgets import Budget
-from pytest_torchmem.checks.details import details_of
-from pytest_torchmem.checks.entries import Key, entry_of
-from pytest_torchmem.checks.outcomes import outcome_of
-from pytest_torchmem.checks.results import Result, decode, encode
-from pytest_torchmem.checks.verdicts import Verdict, compare, judge_budgets, worst_first
-from pytest_torchmem.measurement import Layer, Measurement, Moment, Source
-from pytest_torchmem.reports.contents import gather
-from pytest_torchmem.reports.upkeep import Upkeep
+from pytest_torchmem.checks.comparison import Comparison, check_budgets, compare, worst_first
+from pytest_torchmem.checks.report_details import details_of
+from pytest_torchmem.checks.results import ItemResult, result_of
+from pytest_torchmem.figures import Layer
+from pytest_torchmem.measurement import Measurement, Source, TimelinePoint
+from pytest_torchmem.multiprocess.serialization import decode, encode
+from pytest_torchmem.notes import Note
+from pytest_torchmem.reports.baseline_changes import BaselineChanges
+from pytest_torchmem.reports.contents import build_report
 
 
 def blank(kind, **known):
@@ -31,12 +33,12 @@ def measurement(kib, *, layers=("fc",), device="cpu", notes=(), name="step", fil
         name=name,
         device=device,
         peak=peak,
-        notes=notes,
+        notes=tuple(Note(text, "sample") for text in notes),
         layers={"": layer("Net", peak)} | {n: layer("Linear", size) for n in layers},
         sources={"peak": [Source(size, 1, f"op{i}", n, filename, 1) for i, n in enumerate(layers)]},
         _timeline=(
-            Moment(0, "forward", (0,) * 7),
-            Moment(peak, "backward", (0, 0, 0, 0, 0, peak, 0)),
+            TimelinePoint(0, "forward", (0,) * 7),
+            TimelinePoint(peak, "backward", (0, 0, 0, 0, 0, peak, 0)),
         ),
     )
 
@@ -47,18 +49,23 @@ def result(test, before, after, *, budget=None, **keywords):
     entry = entry_of(now, automatic=False)
     baseline = entry_of(measurement(before, **keywords), automatic=False)
     budgets = [Budget("peak", budget * 1024, False)] if budget else []
-    findings = worst_first(judge_budgets(budgets, now) + compare(baseline, entry, []))
-    verdict, key = Verdict(now, entry, baseline, findings), Key(test, now.name, now.device)
-    details = details_of(verdict, budgets)
-    outcome = outcome_of(verdict, "test_net.json", key, details, updating=False)
-    return decode(encode(Result("test_net.json", "test_net.py", test, [outcome], [], "")))
+    findings = worst_first(check_budgets(budgets, now) + compare(baseline, entry, []))
+    comparison, key = (
+        Comparison(now, entry, baseline, findings, now.notes),
+        EntryKey(test, now.name, now.device),
+    )
+    details = details_of(comparison, budgets)
+    measured = result_of(comparison, "test_net.json", key, details, save=False)
+    return decode(
+        encode(ItemResult("test_net.json", "test_net.py", test, [measured], [], "")), ItemResult
+    )
 
 
 def report(*results, errors=()):
-    ended = [(one, not one.outcomes[0].findings[0].status.is_bad) for one in results]
+    ended = [(one, not one.measurements[0].findings[0].status.is_bad) for one in results]
     failed = sum(not passed for _, passed in ended)
-    upkeep = Upkeep("baselines", False, False, False, errors=list(errors))
-    return gather(ended, upkeep, passed=not (failed or errors), failed_tests=failed)
+    changes = BaselineChanges("baselines", False, False, False, errors=list(errors))
+    return build_report(ended, changes, passed=not (failed or errors), failed_tests=failed)
 
 
 class Page(HTMLParser):

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_torchmem.checks.blame import Part
+from pytest_torchmem.checks.blame import LayerShare
 from pytest_torchmem.reports.summary import summarize
 from tests.checks.samples import outcome
 from tests.support.sizes import MiB
@@ -42,7 +42,7 @@ def test_500_tests_show_their_worst_20_unless_verbose():
 @pytest.mark.parametrize("verbose", [False, True])
 def test_long_names_figures_and_notes_fit_80_columns(verbose):
     before, after = ({"peak": 1, "flops_optimizer": n * 10**12} for n in (0, 999))
-    layers = [Part("deep", "encoder." * 20, 0, 999 * 10**12)]
+    layers = [LayerShare("deep", "encoder." * 20, 0, 999 * 10**12)]
     outcomes = [
         outcome(f"test_{'long' * 30}[{n}]", before, after, notes=["word " * 50], layers=layers)
         for n in range(3)
@@ -53,7 +53,7 @@ def test_long_names_figures_and_notes_fit_80_columns(verbose):
 
 
 def test_layers_show_only_when_verbose():
-    outcomes = [moved("test_a", 50, layers=[Part("fc", "fc (Linear)", 10 * MiB, 60 * MiB)])]
+    outcomes = [moved("test_a", 50, layers=[LayerShare("fc", "fc (Linear)", 10 * MiB, 60 * MiB)])]
     row = "- fc (Linear) 10.0 MiB 60.0 MiB +500.0%"
     assert row in texts(outcomes, verbose=True)
     assert row not in texts(outcomes)

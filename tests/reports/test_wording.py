@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_torchmem.checks.verdicts import Finding, Status
+from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.reports.wording import change_text
 from tests.support.sizes import KiB, MiB
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_torchmem import Gpu, MeasurementError, measure, measure_steps, simulate
-from pytest_torchmem.simulation import notes
-from pytest_torchmem.simulation.gpus import CONTEXT, find_gpu
+from pytest_torchmem import Gpu, MeasurementError, measure, measure_steps, notes, simulate
+from pytest_torchmem.gpus import CONTEXT, find_gpu
 from tests.support.sizes import F32, MiB
 
 GiB = 2**30
@@ -28,7 +27,7 @@ def allocate(size):
         ("CUDA", "cuda"),
     ],
 )
-def test_a_card_as_people_write_it(typed, name):
+def test_a_gpu_as_people_write_it(typed, name):
     assert find_gpu(typed).name == name
 
 
@@ -37,7 +36,7 @@ def test_a_card_as_people_write_it(typed, name):
     [
         (lambda: simulate("a100"), "ambiguous: say 'a100-40gb' or 'a100-80gb'"),
         (lambda: simulate("h10-80gb"), "Did you mean 'h100-80gb'"),
-        (lambda: simulate(80), "the name of a card"),
+        (lambda: simulate(80), "the name of a GPU"),
         (lambda: simulate(world_size=0), "1 or more"),
         (lambda: Gpu("mine", 24), "with a unit"),
         (lambda: Gpu("mine", "1,5 GB"), "ambiguous"),
@@ -91,7 +90,7 @@ def test_the_cache_is_emptied_before_giving_up():
     assert step.reserved == 800 * MiB
 
 
-def test_a_step_that_outgrows_the_card_while_warming_up_fails():
+def test_a_step_that_outgrows_the_gpu_while_warming_up_fails():
     sizes = iter([2 * GiB, MiB, MiB, MiB])
     with simulate(SMALL), pytest.raises(MeasurementError, match=r"needs 2\.0 GiB"):
         measure_steps(lambda: allocate(next(sizes)))
@@ -114,7 +113,7 @@ def test_a_model_may_be_built_larger_than_it_is_run(dtype, fits):
     if fits:
         step = run()
         assert step.weights == step.reserved == 5 * 8192 * 8192 * F32 // 2
-        assert notes.RELOADED in step.notes
+        assert notes.SETUP_ON_HOST in step.notes
     else:
         with pytest.raises(MeasurementError, match=r"needs 1\.2 GiB"):
             run()

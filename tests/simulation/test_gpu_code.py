@@ -7,8 +7,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pytest_torchmem import MeasurementError, measure, measure_steps, simulate
-from pytest_torchmem.simulation import notes
+from pytest_torchmem import MeasurementError, measure, measure_steps, notes, simulate
 from tests.support.sizes import F32, KiB, MiB, about
 
 
@@ -102,7 +101,7 @@ def test_a_real_tensor_is_the_hosts_until_it_is_moved_and_is_never_changed():
         moved = batch.cuda()
         batch.add_(moved)
     assert (step.peak, step.devices["cpu"].peak) == (moved.nbytes, batch.nbytes)
-    assert notes.FROM_OUTSIDE in step.notes
+    assert notes.HOST_TENSOR in step.notes
     assert batch.sum() == KiB
 
 
@@ -168,15 +167,15 @@ def test_what_depends_on_data_is_an_error_that_names_the_line(needs_data):
 @pytest.mark.parametrize(
     ("act", "note"),
     [
-        (lambda x: float(x.sum()), notes.PLAIN_NUMBER),
-        (lambda x: x.cpu(), notes.OFFLOADED),
-        (lambda x: x.to("cpu", non_blocking=True), notes.OFFLOADED),
-        (lambda x: nn.Linear(4, 4).to("cpu"), notes.OFFLOADED),
-        (lambda x: torch.empty(4, pin_memory=True).copy_(x), notes.OFFLOADED),
-        (lambda x: x.cuda(1), notes.OTHER_CARDS),
-        (lambda x: nn.Linear(4, 4).to(device=1), notes.OTHER_CARDS),
-        (lambda x: torch.empty(4, device="cuda:1"), notes.OTHER_CARDS),
-        (lambda x: torch.compile(torch.sin)(x), notes.COMPILED),
+        (lambda x: float(x.sum()), notes.MADE_UP_VALUE),
+        (lambda x: x.cpu(), notes.OFFLOADING),
+        (lambda x: x.to("cpu", non_blocking=True), notes.OFFLOADING),
+        (lambda x: nn.Linear(4, 4).to("cpu"), notes.OFFLOADING),
+        (lambda x: torch.empty(4, pin_memory=True).copy_(x), notes.OFFLOADING),
+        (lambda x: x.cuda(1), notes.SEVERAL_GPUS),
+        (lambda x: nn.Linear(4, 4).to(device=1), notes.SEVERAL_GPUS),
+        (lambda x: torch.empty(4, device="cuda:1"), notes.SEVERAL_GPUS),
+        (lambda x: torch.compile(torch.sin)(x), notes.COMPILE_SKIPPED),
     ],
 )
 def test_what_is_not_modelled_is_noted(act, note):
@@ -193,7 +192,10 @@ def test_code_that_was_compiled_before_the_block_is_noted_where_it_runs():
             compiled(x)
         with measure() as without:
             x.to(x.device).to("cuda:0").sin()
-    assert (with_it.notes, without.notes) == ((notes.PREDICTED, notes.COMPILED), (notes.PREDICTED,))
+    assert (with_it.notes, without.notes) == (
+        (notes.PREDICTED, notes.COMPILE_SKIPPED),
+        (notes.PREDICTED,),
+    )
 
 
 def test_a_deep_copy_takes_each_storage_whole_and_once():

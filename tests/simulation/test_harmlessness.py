@@ -12,19 +12,21 @@ import torch
 from torch import distributed, nn
 
 from pytest_torchmem import measure, simulate
-from pytest_torchmem.simulation import torch_internals
+from pytest_torchmem.torch_compat import patch_targets
+from pytest_torchmem.torch_compat.distributed import distributed_parts
+from pytest_torchmem.torch_compat.modes import FakeTensor
 from tests.support import workloads
 
 
 def state_of_torch():
     owners = (
         *(torch, torch.cuda, torch.utils, torch.Tensor, torch.UntypedStorage, distributed),
-        *(nn.init, nn.Parameter, torch_internals.FakeTensor),
-        *(module for module, _ in torch_internals.optimizers_device_lists()),
+        *(nn.init, nn.Parameter, FakeTensor),
+        *(module for module, _ in patch_targets.optimizers_device_lists()),
     )
     return (
         [{k: v for k, v in vars(owner).items() if callable(v)} for owner in owners],
-        [list(types) for types in torch_internals.foreach_type_lists()],
+        [list(types) for types in patch_targets.foreach_type_lists()],
         [torch.get_autocast_dtype(device) for device in ("cpu", "cuda")],
         (torch.backends.mha.get_fastpath_enabled(), distributed.is_initialized()),
         (gc.get_threshold(), sys.gettrace(), torch.get_rng_state().tolist()),
@@ -42,7 +44,7 @@ def real_figures():
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("fails", [False, True])
 def test_torch_is_as_it_was(world_size, fails, capfd):
-    torch_internals.distributed_parts()  # Importing adds names to torch.
+    distributed_parts()  # Importing adds names to torch.
     figures, state = real_figures(), state_of_torch()
     with suppress(KeyError), simulate("h100", world_size), measure(), torch.autocast("cuda"):
         workloads.transformer_with_dropout()[0]()

@@ -71,7 +71,7 @@ def test_two_ranks_agree_with_real_ones(ranks, build):
         assert getattr(predicted, figure) == getattr(real, figure), figure
 
 
-def test_a_scripts_own_group_and_mesh_of_cards():
+def test_a_scripts_own_group_and_mesh_of_gpus():
     with simulate("h100", world_size=8):
         distributed.init_process_group("nccl")
         mesh = init_device_mesh("cuda", (2, 4), mesh_dim_names=("replicate", "shard"))

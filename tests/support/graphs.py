@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from pytest_torchmem import measure
-from pytest_torchmem.recording.containers import tensors_in
+from pytest_torchmem.recording.tracking.containers import tensors_in
 
 
 class Lambda(nn.Module):

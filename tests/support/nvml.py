@@ -7,7 +7,7 @@ import pynvml
 
 
 class Driver:
-    """Two cards. ``own`` has this process's bytes on each, and ``others`` everybody else's."""
+    """Two GPUs. ``own`` has this process's bytes on each, and ``others`` everybody else's."""
 
     def __init__(self, monkeypatch, *, tells_processes=True):
         self.own, self.others, self.sessions = [0, 0], [500, 500], 0
@@ -31,11 +31,11 @@ class Driver:
     def nvmlDeviceGetHandleByUUID(self, uuid):
         return ["GPU-first", "GPU-second"].index(uuid)
 
-    def nvmlDeviceGetMemoryInfo(self, card):
-        return SimpleNamespace(used=self.own[card] + self.others[card])
+    def nvmlDeviceGetMemoryInfo(self, gpu):
+        return SimpleNamespace(used=self.own[gpu] + self.others[gpu])
 
-    def nvmlDeviceGetComputeRunningProcesses(self, card):
-        sizes = {os.getpid(): self.own[card], os.getpid() + 1: self.others[card]}
+    def nvmlDeviceGetComputeRunningProcesses(self, gpu):
+        sizes = {os.getpid(): self.own[gpu], os.getpid() + 1: self.others[gpu]}
         return [
             SimpleNamespace(pid=pid, usedGpuMemory=size if self._tells_processes else None)
             for pid, size in sizes.items()

@@ -7,7 +7,7 @@ it is made of matrix products.
 from math import prod
 from typing import Any
 
-from pytest_torchmem.analysis.flops.products import Rule, Shape
+from pytest_torchmem.analysis.flops.matmul import Rule, Shape
 
 
 def attention(query: Shape, key: Shape, value: Shape, *_: Any) -> int:

@@ -5,59 +5,63 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.flops.rules import BUILT_IN, PRIMAL, USER_RULES, is_heavy
-from pytest_torchmem.analysis.origins import Origin, Position, Timeline
-from pytest_torchmem.analysis.shares import Cause, Shares
-from pytest_torchmem.events import Arguments, Enter, Node, Operator, Scope
+from pytest_torchmem.analysis.origins import Origin, ProgramPosition, SequenceMap
+from pytest_torchmem.events import Arguments, BackwardNode, Enter, Operator, Scope
 from pytest_torchmem.figures import FLOP_PARTS
 
 _FORWARD, _BACKWARD, _OPTIMIZER = FLOP_PARTS
 
 
 @dataclass(eq=False)
-class _Claim:
-    """The backward FLOPs that a user's rule gave, due when a node made under it runs."""
+class _BackwardCharge:
+    """The backward FLOPs that a user's rule gave, counted when a node made under it runs."""
 
     flops: int
     device: str
     origin: Origin
-    paid_in_pass: int = -1
+    counted_in_pass: int = -1
 
 
-class _Cost(NamedTuple):
+class _OperatorFlops(NamedTuple):
     operator: str
     flops: int
     device: str
 
 
 class _Context(NamedTuple):
+    """How work is counted inside a scope. It is ``muted`` under a user's rule or the compiler."""
+
     phase: str = _FORWARD
     muted: bool = False
-    claim: _Claim | None = None
+    charge: _BackwardCharge | None = None
 
 
 @dataclass(slots=True)
-class _Open:
-    """A running operator that has a rule, or ought to."""
+class _RunningOperator:
+    """An operator that has a rule, or that ought to have one."""
 
     event: Operator
     allocations_before: int
     has_rule: bool
     under_rule: bool
     aborted: bool = False
-    rules_inside: list[_Cost] = field(default_factory=list)
+    rules_inside: list[_OperatorFlops] = field(default_factory=list)
     uncounted_inside: list[str] = field(default_factory=list)
     tangents_from: int | None = None
     """Where in ``rules_inside`` its own work ends and that of forward-mode AD begins."""
 
 
 class FlopCounter:
-    def __init__(self, position: Position) -> None:
+    """Applies the FLOP rules to operators, and attributes the results by phase and device."""
+
+    def __init__(self, position: ProgramPosition) -> None:
         self._position = position
         self._contexts = [_Context()]
-        self._stack: list[_Open | _Context | None] = []
-        self._open: list[_Open] = []
-        self._claims: Timeline[_Claim | None] = Timeline()
+        self._stack: list[_RunningOperator | _Context | None] = []
+        self._open: list[_RunningOperator] = []
+        self._charges: SequenceMap[_BackwardCharge | None] = SequenceMap()
         self._allocations = 0
         self._passes = 0
         self._function_sequence = -1
@@ -67,7 +71,9 @@ class FlopCounter:
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._shares: dict[str, dict[str, Shares]] = defaultdict(lambda: defaultdict(Shares))
+        self._attributions: dict[str, dict[str, Attribution]] = defaultdict(
+            lambda: defaultdict(Attribution)
+        )
 
     @property
     def phase(self) -> str:
@@ -76,11 +82,11 @@ class FlopCounter:
 
     @property
     def devices(self) -> list[str]:
-        return list(self._shares)
+        return list(self._attributions)
 
-    def figures(self, device: str) -> dict[str, Shares]:
-        parts = {part: Shares.sum([self._shares[device][part]]) for part in FLOP_PARTS}
-        return parts | {"flops": Shares.sum(parts.values())}
+    def figures(self, device: str) -> dict[str, Attribution]:
+        parts = {part: Attribution.sum([self._attributions[device][part]]) for part in FLOP_PARTS}
+        return parts | {"flops": Attribution.sum(parts.values())}
 
     def allocated(self) -> None:
         self._allocations += 1
@@ -110,13 +116,13 @@ class FlopCounter:
     def leave(self) -> None:
         self._contexts.pop()
 
-    def start_node(self, event: Node) -> None:
+    def start_node(self, event: BackwardNode) -> None:
         muted = self._contexts[-1].muted
-        claim = self._claims.at(event.sequence)
-        if claim is not None and not muted and claim.paid_in_pass != self._passes:
-            claim.paid_in_pass = self._passes
-            self._charge(_BACKWARD, claim.device, claim.origin, claim.flops)
-        self._push(_Context(_BACKWARD, muted or claim is not None))
+        charge = self._charges.at(event.sequence)
+        if charge is not None and not muted and charge.counted_in_pass != self._passes:
+            charge.counted_in_pass = self._passes
+            self._charge(_BACKWARD, charge.device, charge.origin, charge.flops)
+        self._push(_Context(_BACKWARD, muted or charge is not None))
 
     def start_operator(self, event: Operator) -> None:
         name = event.name
@@ -125,7 +131,7 @@ class FlopCounter:
             self._function_sequence = event.sequence
         elif name == PRIMAL and self._stack:
             around = self._stack[-1]
-            if isinstance(around, _Open) and around.tangents_from is None:
+            if isinstance(around, _RunningOperator) and around.tangents_from is None:
                 around.tangents_from = len(around.rules_inside)
         if event.arguments is not None and name in USER_RULES:
             self._push(self._apply_user_rule(name, event.arguments))
@@ -134,13 +140,15 @@ class FlopCounter:
         else:
             outer = self._open[-1] if self._open else None
             under_rule = outer is not None and (outer.has_rule or outer.under_rule)
-            self._open.append(_Open(event, self._allocations, name in BUILT_IN, under_rule))
+            self._open.append(
+                _RunningOperator(event, self._allocations, name in BUILT_IN, under_rule)
+            )
             self._stack.append(self._open[-1])
-        self._claims.record(event.sequence, self._contexts[-1].claim)
+        self._charges.record(event.sequence, self._contexts[-1].charge)
 
     def end(self) -> None:
         entry = self._stack.pop()
-        if isinstance(entry, _Open):
+        if isinstance(entry, _RunningOperator):
             self._close(self._open.pop())
         elif entry is not None:
             self._contexts.pop()
@@ -158,17 +166,17 @@ class FlopCounter:
         origin = self._position.origin()._replace(operator=rule.target)
         self._charge(context.phase, arguments.device, origin, forward)
         if self._open:
-            self._open[-1].rules_inside.append(_Cost(rule.target, 0, arguments.device))
-        claim = None if backward is None else _Claim(backward, arguments.device, origin)
+            self._open[-1].rules_inside.append(_OperatorFlops(rule.target, 0, arguments.device))
+        charge = None if backward is None else _BackwardCharge(backward, arguments.device, origin)
         if rule.has_node:
-            self._claims.record(self._function_sequence, claim)
-        return _Context(context.phase, True, claim)
+            self._charges.record(self._function_sequence, charge)
+        return _Context(context.phase, True, charge)
 
-    def _close(self, operator: _Open) -> None:
+    def _close(self, operator: _RunningOperator) -> None:
         name = operator.event.name
         costs, uncounted = operator.rules_inside, operator.uncounted_inside
         if operator.has_rule:
-            costs, uncounted = self._settle(operator)
+            costs, uncounted = self._apply_built_in_rule(operator)
         elif not costs and (uncounted or not name.startswith("aten::") or self._ran(operator)):
             uncounted = [name]
         if not operator.under_rule:
@@ -182,7 +190,9 @@ class FlopCounter:
         else:
             self.uncounted.update(uncounted)
 
-    def _settle(self, operator: _Open) -> tuple[list[_Cost], list[str]]:
+    def _apply_built_in_rule(
+        self, operator: _RunningOperator
+    ) -> tuple[list[_OperatorFlops], list[str]]:
         name, arguments = operator.event.name, operator.event.arguments or Arguments(())
         inside = operator.rules_inside[: operator.tangents_from]
         tangents = sum(cost.flops for cost in operator.rules_inside[len(inside) :])
@@ -201,17 +211,19 @@ class FlopCounter:
                 if not inside:
                     return [], [name]
                 flops = sum(cost.flops for cost in operator.rules_inside)
-                return [_Cost(name, flops, arguments.device)], operator.uncounted_inside
+                return [_OperatorFlops(name, flops, arguments.device)], operator.uncounted_inside
             # Work of the same kind inside is either this work in pieces, of which we see only
             # this thread's, or more of it: a batch under vmap.
             family = BUILT_IN[name].family
-            kin = [
-                c for c in inside if c.operator in BUILT_IN and BUILT_IN[c.operator][0] is family
+            same_family = [
+                c
+                for c in inside
+                if c.operator in BUILT_IN and BUILT_IN[c.operator].family is family
             ]
-            flops = max(flops, sum(cost.flops for cost in kin))
-        return [_Cost(name, flops + tangents, arguments.device)], []
+            flops = max(flops, sum(cost.flops for cost in same_family))
+        return [_OperatorFlops(name, flops + tangents, arguments.device)], []
 
-    def _ran(self, operator: _Open) -> bool:
+    def _ran(self, operator: _RunningOperator) -> bool:
         """Checkpointing breaks operators off or replays their results; either is still recorded."""
         arguments = operator.event.arguments
         if self._allocations > operator.allocations_before:
@@ -222,5 +234,5 @@ class FlopCounter:
         if flops:
             self.so_far += flops
             self.ran_older_graph |= self._position.in_older_node
-            shares = self._shares["cpu" if device == "meta" else device][phase]
-            shares.add(Cause(origin or self._position.origin()), flops)
+            attribution = self._attributions["cpu" if device == "meta" else device][phase]
+            attribution.add(Cause(origin or self._position.origin()), flops)

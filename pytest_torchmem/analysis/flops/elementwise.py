@@ -1,4 +1,4 @@
-"""Elementwise FLOPs: a fixed price per element. They are never part of ``flops``.
+"""Elementwise FLOPs: a fixed number per element. They are never part of ``flops``.
 
 Kernels differ too much for a true count, so this is a convention, spelled out in docs/graph.md.
 Every rule takes the shape of the operator's first result, then its arguments.
@@ -7,15 +7,15 @@ Every rule takes the shape of the operator's first result, then its arguments.
 from math import prod
 from typing import Any
 
-from pytest_torchmem.analysis.flops.products import Rule, Shape
+from pytest_torchmem.analysis.flops.matmul import Rule, Shape
 
 
-def _per_result(price: int) -> Rule:
-    return lambda result, *_: price * prod(result)
+def _per_result(flops: int) -> Rule:
+    return lambda result, *_: flops * prod(result)
 
 
-def _per_input(price: int) -> Rule:
-    return lambda result, data, *_: price * prod(data)
+def _per_input(flops: int) -> Rule:
+    return lambda result, data, *_: flops * prod(data)
 
 
 def _norm(data: Shape, weight: Shape | None, bias: Shape | None, statistics: bool = True) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from pytest_torchmem.analysis.flops.products import Rule, Shape
+from pytest_torchmem.analysis.flops.matmul import Rule, Shape
 
 
 def recurrent(data: Shape, weights: Sequence[Shape], *_: Any) -> int:

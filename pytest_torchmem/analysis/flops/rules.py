@@ -6,19 +6,21 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
-from pytest_torchmem.analysis.flops import attention, convolutions, products, recurrent
+from pytest_torchmem.analysis.flops import attention, convolutions, matmul, recurrent
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Arguments
 
 
-class BuiltIn(NamedTuple):
+class BuiltInRule(NamedTuple):
+    """One of our rules, and the module that it comes from."""
+
     family: object
-    count: products.Rule
+    count: matmul.Rule
 
 
 BUILT_IN = {
-    name: BuiltIn(family, rule)
-    for family in (products, convolutions, attention, recurrent)
+    name: BuiltInRule(family, rule)
+    for family in (matmul, convolutions, attention, recurrent)
     for name, rule in family.RULES.items()
 }
 
@@ -27,6 +29,8 @@ PRIMAL = "aten::_fw_primal"
 
 
 class UserRule(NamedTuple):
+    """A rule from ``register_flops``."""
+
     target: str
     count: Callable[..., Any]
     has_node: bool = False
@@ -73,7 +77,7 @@ _HEAVY_WORD = re.compile(
 _LIGHT_WORD = re.compile(
     r"upsample|reorder|pack|flatten|choice|shift|freq|fill|quantize_weight|^_thnn_|^_use_"
 )
-_BOOKKEEPING = (
+_NAMESPACES_WITHOUT_FLOPS = (
     "_c10d_functional",
     "_dtensor",
     "c10d",
@@ -84,16 +88,20 @@ _BOOKKEEPING = (
     "rngprims",
     "torch::",
 )
-_OWN_KERNELS = ("aten", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "sparse")
+_TORCH_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "sparse")
 
 
 @cache
 def is_heavy(name: str) -> bool:
     """Whether this operator may do work of the kind that we count. A custom one always may."""
     namespace, is_operator, own = name.partition("::")
-    if namespace in _OWN_KERNELS:
+    if namespace in _TORCH_NAMESPACES:
         return bool(_HEAVY_WORD.search(own)) and not _LIGHT_WORD.search(own)
-    return bool(is_operator) and namespace.isidentifier() and not name.startswith(_BOOKKEEPING)
+    return (
+        bool(is_operator)
+        and namespace.isidentifier()
+        and not name.startswith(_NAMESPACES_WITHOUT_FLOPS)
+    )
 
 
 def needs_shapes(name: str) -> bool:

@@ -1,0 +1,114 @@
+"""Builds the `Measurement` of a step: adds each figure up by layer and by source line."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pytest_torchmem import notes
+from pytest_torchmem.analysis.attribution import Attribution, Cause
+from pytest_torchmem.analysis.layer_tree import LayerTree
+from pytest_torchmem.analysis.steps import Step
+from pytest_torchmem.events import Setting, SourceLine
+from pytest_torchmem.figures import FIGURES, PER_LAYER, Layer, parts_of
+from pytest_torchmem.measurement import Measurement, Source
+from pytest_torchmem.notes import Note
+from pytest_torchmem.text.units import BYTES
+
+_LARGE_WORKSPACE = 2**20
+
+
+@dataclass(frozen=True)
+class MeasurementBuilder:
+    """Gives names to the layers and lines that a `Step` knows only by number."""
+
+    step: Step
+    tree: LayerTree
+    call_sites: Mapping[int, SourceLine | None]
+    """For each layer, the line that first called it."""
+
+    def build(self, name: str, uncounted: tuple[str, ...], found: tuple[Note, ...]) -> Measurement:
+        devices = {}
+        for device, (attributed, totals, timeline) in self.step.devices.items():
+            figures: dict[str, Any] = dict.fromkeys(FIGURES) | totals
+            figures |= {figure: parts.total for figure, parts in attributed.items()}
+            figures |= self.step.growth._asdict() if self.step.growth else {}
+            figures["total"] = sum(figures[part] or 0 for part in parts_of("total"))
+            devices[device] = Measurement(
+                name=name,
+                device=device,
+                **figures,
+                headroom=None,
+                layers=self._layers(attributed),
+                sources={figure: self._sources(parts) for figure, parts in attributed.items()},
+                devices={},
+                uncounted=uncounted,
+                notes=(*found, *_workspace_notes(device, figures["workspace"], figures["peak"])),
+                _timeline=timeline,
+            )
+        return replace(devices[self.step.main_device], devices=devices)
+
+    def _layers(self, attributed: Mapping[str, Attribution]) -> dict[str, Layer]:
+        amounts: dict[str, dict[int, int]] = {figure: defaultdict(int) for figure in attributed}
+        for figure, parts in attributed.items():
+            for cause, amount in parts.amounts.items():
+                for layer in self.tree.charged(cause):
+                    amounts[figure][layer] += amount
+        tied = _tied_weights(attributed["weights"], self.tree.names)
+        layers = {}
+        for layer, name in self.tree.names.items():
+            own: dict[str, Any] = {
+                f: amounts[f][layer] if f in amounts else None for f in PER_LAYER
+            }
+            seen, calls = self.tree.layers[layer], self.step.calls.get(layer, 0)
+            settings = {**seen.settings, **tied.get(layer, {})}
+            layers[name] = Layer(**own, class_name=seen.class_name, settings=settings, calls=calls)
+        return layers
+
+    def _sources(self, attribution: Attribution) -> tuple[Source, ...]:
+        amounts: Counter[tuple[str, int | None, SourceLine | None]] = Counter()
+        counts: Counter[tuple[str, int | None, SourceLine | None]] = Counter()
+        for cause, amount in attribution.amounts.items():
+            layer = self.tree.innermost(cause)
+            operator, line = self._operator_and_line(cause, layer)
+            amounts[operator, layer, line] += amount
+            counts[operator, layer, line] += attribution.counts[cause]
+        return tuple(
+            Source(
+                amount,
+                counts[operator, layer, line],
+                operator,
+                None if layer is None else self.tree.names[layer],
+                line.filename if line else None,
+                line.lineno if line else None,
+            )
+            for (operator, layer, line), amount in amounts.most_common()
+            if amount > 0
+        )
+
+    def _operator_and_line(self, cause: Cause, layer: int | None) -> tuple[str, SourceLine | None]:
+        if cause.origin is not None:
+            return cause.origin.operator or "(no operator)", cause.origin.line
+        # It is older than the block, so the best line to show is the one that calls its layer.
+        role = cause.owners[0].role.value if cause.owners else "tracked"
+        return f"({role})", None if layer is None else self.call_sites.get(layer)
+
+
+def _workspace_notes(device: str, workspace: int, peak: int) -> list[Note]:
+    # On a GPU, cuBLAS alone takes more than a small step does.
+    if device != "cpu" or workspace <= max(peak, _LARGE_WORKSPACE):
+        return []
+    return [
+        notes.LARGE_WORKSPACE.format(workspace=BYTES.format(workspace), peak=BYTES.format(peak))
+    ]
+
+
+def _tied_weights(weights: Attribution, names: Mapping[int, str]) -> dict[int, dict[str, Setting]]:
+    """When tied weights are untied no layer grows, so only this setting can show the cause."""
+    order = {layer: index for index, layer in enumerate(names)}
+    tied: dict[int, dict[str, Setting]] = {}
+    for cause in weights.amounts:
+        sharing = sorted(filter(order.__contains__, cause.owning_layers), key=order.__getitem__)
+        for layer in sharing[1:]:
+            tied.setdefault(layer, {"tied_to": names[sharing[0]]})
+    return tied

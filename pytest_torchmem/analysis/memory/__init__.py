@@ -1,0 +1,1 @@
+"""From allocations and frees to the memory figures."""

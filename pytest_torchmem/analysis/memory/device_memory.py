@@ -1,0 +1,198 @@
+"""The memory figures of one device."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from pytest_torchmem.analysis.attribution import Attribution, Cause
+from pytest_torchmem.analysis.memory.live_set import Allocation, LiveSet
+from pytest_torchmem.analysis.memory.timeline import TimelineLiveSet
+from pytest_torchmem.analysis.origins import Origin
+from pytest_torchmem.analysis.steps import DeviceStep
+from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
+
+_ACTIVATION_CANDIDATES = 8
+
+
+class DeviceMemory:
+    """Follows one device's allocations and frees, and sorts them into a `LiveSet` per figure."""
+
+    def __init__(self, phase: Callable[[], str] | None) -> None:
+        """Given a way to read the ``phase`` of the step, it keeps a timeline."""
+        self._phase = phase
+        self._live: dict[int, Allocation] = {}
+        self._held: dict[Holder, list[Allocation]] = {}
+        self.net_allocated = 0
+        """All that was allocated, less all that was seen to be freed."""
+        self._overhead = 0
+        self._reserved: int | None = None
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        """From here on, all that is alive counts as older than the block."""
+        self._timeline = TimelineLiveSet(self._phase) if self._phase else None
+        self._counted = self._timeline or LiveSet()  # All that counts toward the peak.
+        self._state = {role: LiveSet() for role in STATE_ROLES}
+        self._unowned = LiveSet(_ACTIVATION_CANDIDATES)  # Made in this step, and not state.
+        self._workspace = 0
+        self._saw_backward = False
+        self._freed_older = Attribution()
+        self._net_at_start = self.net_allocated
+        for allocation in self._live.values():
+            allocation.is_new = False
+            if allocation.holders:
+                self._counted.add(allocation)
+            if allocation.role is not None:
+                self._state[allocation.role].add(allocation)
+        for live_set in (self._counted, *self._state.values()):
+            live_set.mark()
+        self._true_peak = self._counted.size + self._overhead
+        self._most_reserved = self._reserved
+        self._communication: int | None = None
+
+    def set_allocator(self, state: AllocatorState) -> None:
+        self._overhead, self._reserved = state.overhead, state.reserved
+        self._most_reserved = max(self._most_reserved or 0, state.reserved)
+        self._update_true_peak()
+
+    def send(self, size: int) -> None:
+        self._communication = (self._communication or 0) + size
+
+    def allocate(self, address: int, size: int, origin: Origin, *, is_workspace: bool) -> None:
+        # If the address was in use, a thread that we cannot see has freed it.
+        self.free(address)
+        allocation = self._live[address] = Allocation(
+            size, origin, is_new=True, is_workspace=is_workspace
+        )
+        self.net_allocated += size
+        if is_workspace:
+            self._workspace += size
+        else:
+            self._unowned.add(allocation)
+            self._counted.add(allocation)
+            self._counted.mark()
+        self._update_true_peak()
+
+    def free(self, address: int) -> int:
+        """Returns the size of the allocation, or 0 for one that is not known."""
+        allocation = self._live.pop(address, None)
+        if allocation is None:
+            return 0
+        self.net_allocated -= allocation.size
+        if allocation.is_workspace:
+            self._workspace -= allocation.size
+        self._counted.remove(allocation)
+        (self._unowned if allocation.role is None else self._state[allocation.role]).remove(
+            allocation
+        )
+        if not allocation.is_new:
+            self._freed_older.add(Cause(allocation.origin, allocation.owners), -allocation.size, -1)
+        allocation.holders, allocation.role = (), None
+        return allocation.size
+
+    def expire(self, storage: Storage) -> None:
+        # If we saw the allocation we will see its free, and this storage may be just an alias.
+        if storage.address in self._live and self._live[storage.address].origin is None:
+            self.free(storage.address)
+
+    def hold(self, holdings: Mapping[Holder, list[Storage]]) -> None:
+        touched: dict[Allocation, None] = {}
+        for holder, storages in holdings.items():
+            for allocation in self._held.pop(holder, ()):
+                if allocation.holders:
+                    allocation.holders = tuple(
+                        other for other in allocation.holders if other != holder
+                    )
+                    touched[allocation] = None
+            allocations = self._held[holder] = list(
+                dict.fromkeys(map(self._allocation_of, storages))
+            )
+            for allocation in allocations:
+                allocation.holders += (holder,)
+                touched[allocation] = None
+        for allocation in touched:
+            if not allocation.is_workspace:
+                self._update_role(allocation)
+        for live_set in self._state.values():
+            live_set.mark()
+
+    def backward_starts(self) -> None:
+        if not self._saw_backward:
+            self._saw_backward = True
+            self._unowned.forget_candidates()
+        self._unowned.mark()
+        if self._timeline:
+            self._timeline.backward_starts()
+
+    def module_returns(self) -> None:
+        if not self._saw_backward:
+            self._unowned.mark()
+        if self._timeline:
+            self._timeline.module_returns()
+
+    def step(self, flops: Mapping[str, Attribution]) -> DeviceStep:
+        """The device's figures since the step began."""
+        live_sets = {role.value: live_set for role, live_set in self._state.items()}
+        live_sets |= {"activations": self._unowned, "peak": self._counted}
+        fullest = {name: live_set.fullest() for name, live_set in live_sets.items()}
+        fullest["retained"] = self._unowned.members()
+        attributed = {name: _attribute(live) for name, live in fullest.items() if live is not None}
+        totals = {
+            "workspace": self._true_peak - attributed["peak"].total,
+            "reserved": self._most_reserved,
+            "communication": self._communication,
+        }
+        timeline = self._timeline.points_by_band() if self._timeline else ()
+        return DeviceStep({**attributed, **flops}, totals, timeline)
+
+    def growth(self) -> Attribution:
+        """What this step has allocated and not freed, less what it has freed of older memory."""
+        made = _attribute(allocation for allocation in self._live.values() if allocation.is_new)
+        return Attribution.sum([made, self._freed_older])
+
+    @property
+    def may_hold_garbage(self) -> bool:
+        released = sum(n for cause, n in self._freed_older.amounts.items() if not cause.owners)
+        # State can be garbage too: a model or an optimizer that the step made and dropped.
+        return self._unowned.size + released > 0 or self.net_allocated > self._net_at_start
+
+    def _update_true_peak(self) -> None:
+        self._true_peak = max(
+            self._true_peak, self._counted.size + self._workspace + self._overhead
+        )
+
+    def _allocation_of(self, storage: Storage) -> Allocation:
+        if storage.address not in self._live:
+            self._live[storage.address] = Allocation(storage.size, None, is_new=False)
+        return self._live[storage.address]
+
+    def _update_role(self, allocation: Allocation) -> None:
+        held_as = {holder.role for holder in allocation.holders}
+        role = next((role for role in STATE_ROLES if role in held_as), None)
+        if allocation.holders and allocation not in self._counted:
+            # Older than the step, so it has been there since the start.
+            self._counted.backdate(allocation)
+            self._true_peak += allocation.size
+        if role is not allocation.role:
+            if allocation.role is None:
+                # Only the next `Holdings` tells us of a role, which it has had all along.
+                self._unowned.retract(allocation)
+            else:
+                self._state[allocation.role].remove(allocation)
+            if role is None:
+                if allocation.is_new:
+                    self._unowned.add(allocation)
+            elif allocation.is_new or allocation.owners:
+                self._state[role].add(allocation)
+            else:
+                self._state[role].backdate(allocation)
+            allocation.role = role
+        if role is not None:
+            allocation.owners = tuple(
+                holder for holder in allocation.holders if holder.role is role
+            )
+
+
+def _attribute(allocations: Iterable[Allocation]) -> Attribution:
+    attribution = Attribution()
+    for allocation in allocations:
+        attribution.add(Cause(allocation.origin, allocation.owners), allocation.size)
+    return attribution

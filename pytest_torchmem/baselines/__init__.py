@@ -1,0 +1,1 @@
+"""Baseline files: their entries, format and storage, and which entries are stale."""

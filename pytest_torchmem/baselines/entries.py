@@ -1,0 +1,85 @@
+"""What a baseline keeps of a measurement, and where."""
+
+import platform
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from typing import Any, NamedTuple
+
+from pytest_torchmem.figures import FIGURES, IN_BASELINES, PER_LAYER
+from pytest_torchmem.measurement import Measurement, figures_of
+
+
+class EntryKey(NamedTuple):
+    """An entry's place within its file."""
+
+    test: str
+    measurement: str
+    device: str
+
+
+class LayerEntry(NamedTuple):
+    """What a baseline keeps of one layer."""
+
+    class_name: str
+    settings: dict[str, Any]
+    amounts: dict[str, int]
+    """Figures and ``calls``. Zeros are left out, which keeps a line short enough to read."""
+
+
+class Entry(NamedTuple):
+    """The baseline of one measurement on one device."""
+
+    figures: dict[str, int]
+    layers: dict[str, LayerEntry]
+    environment: dict[str, str]
+    automatic: bool = False
+    """Made by ``--torchmem-all``, so a run without that flag knows nothing about it."""
+
+
+def file_for(test_file: str) -> str:
+    """``tests/test_net.py`` has its baselines in ``tests/test_net.json``."""
+    return f"{test_file.removesuffix('.py')}.json"
+
+
+def device_kind(measurement: Measurement) -> str:
+    """The device without its index, so that all of a machine's GPUs share one baseline."""
+    kind, _, index = measurement.device.partition(":")
+    return kind if index.isdigit() and not is_predicted(measurement.device) else measurement.device
+
+
+def is_predicted(device: str) -> bool:
+    return device.startswith("simulated:")
+
+
+def needs_hardware(device: str) -> bool:
+    return device != "cpu" and not is_predicted(device)
+
+
+def is_available(device: str) -> bool:
+    """Whether a test of this process could have used the device."""
+    backend = getattr(sys.modules.get("torch"), device, None)
+    return not needs_hardware(device) or bool(getattr(backend, "is_available", bool)())
+
+
+@cache
+def environment() -> dict[str, str]:
+    facts = {"platform": f"{sys.platform}-{platform.machine()}"}
+    with suppress(metadata.PackageNotFoundError):
+        facts["torch"] = metadata.version("torch")
+    return facts
+
+
+def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
+    layers = {
+        name: LayerEntry(
+            layer.class_name,
+            dict(layer.settings),
+            {key: n for key, n in figures_of(layer, (*PER_LAYER, "calls")).items() if n},
+        )
+        for name, layer in measurement.layers.items()
+    }
+    is_real_gpu = needs_hardware(measurement.device)
+    kept = (name for name in IN_BASELINES if FIGURES[name].in_baselines is True or not is_real_gpu)
+    return Entry(figures_of(measurement, kept), layers, environment(), automatic)

@@ -1,0 +1,90 @@
+"""Finds the entries that a run did not use, and decides which of them are safe to delete."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from pytest_torchmem.baselines.entries import (
+    Entry,
+    EntryKey,
+    file_for,
+    is_predicted,
+    needs_hardware,
+)
+from pytest_torchmem.baselines.store import BaselineStore
+from pytest_torchmem.errors import BaselineError
+from pytest_torchmem.multiprocess.ranks import Rank, rank_in
+
+
+class UnusedEntry(NamedTuple):
+    """An entry for which this run made no measurement."""
+
+    file: str
+    key: EntryKey
+    keep_reason: str = ""
+    """Why another run may still need it. Without a reason, it is stale."""
+
+
+def checked_keys(entries: Mapping[EntryKey, Entry], *, measure_all: bool) -> list[EntryKey]:
+    """Entries that ``--torchmem-all`` made are checked only by runs with that flag."""
+    return [key for key, entry in entries.items() if measure_all or not entry.automatic]
+
+
+def unused_by_passed_test(
+    file: str, recorded: Iterable[EntryKey], made: Collection[EntryKey], rank: Rank | None = None
+) -> Iterator[UnusedEntry]:
+    """A test may pick its device, its ranks or its measurements by what the machine has."""
+    worlds = {_world_size(rank_in(key.measurement)) for key in made} | {_world_size(rank)}
+    names = {key.measurement for key in made}
+    hardware = {key.device for key in made if needs_hardware(key.device)}
+    for key in recorded:
+        if _world_size(rank_in(key.measurement)) not in worlds:
+            yield UnusedEntry(file, key, "it was measured with another number of ranks this time")
+        elif key.measurement in names:
+            if key not in made and is_predicted(key.device):
+                yield UnusedEntry(file, key, "it was measured on another device this time")
+        elif key.device in hardware if hardware else not needs_hardware(key.device):
+            yield UnusedEntry(file, key)
+
+
+def unused_by_missing_test(
+    file: str, recorded: Collection[EntryKey], keep_reason: str
+) -> Iterator[UnusedEntry]:
+    """A test that has only ever run on a GPU may exist only where there is one."""
+    if all(needs_hardware(key.device) for key in recorded):
+        keep_reason = keep_reason or "its test may exist only where there is such a device"
+    return (UnusedEntry(file, key, keep_reason) for key in recorded)
+
+
+def unused_by_missing_files(
+    store: BaselineStore, root: Path, *, measure_all: bool
+) -> Iterator[UnusedEntry]:
+    # A run with the wrong root directory must not take every test file for deleted.
+    roots = (root, *store.directory.parents)
+    for file in store.files():
+        if not _is_absent(root / f"{file.removesuffix('.json')}.py"):
+            continue
+        try:
+            entries, test_file = store.contents(file)
+        except BaselineError:
+            continue
+        # Otherwise its tests are installed, or it is part of another baseline directory in ours.
+        if test_file is None or file_for(test_file) != file:
+            continue
+        if all(_is_absent(top / test_file) for top in roots):
+            yield from (
+                UnusedEntry(file, key) for key in checked_keys(entries, measure_all=measure_all)
+            )
+
+
+def _world_size(rank: Rank | None) -> int:
+    return rank.world_size if rank else 1
+
+
+def _is_absent(path: Path) -> bool:
+    """Not merely out of reach, as behind a dangling link or a forbidden directory."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,98 @@
+"""What report files show of a measurement besides its findings, cut to a fixed number of rows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytest_torchmem.baselines.entries import Entry
+from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
+from pytest_torchmem.checks.budgets import Budget
+from pytest_torchmem.checks.comparison import Comparison, Status
+from pytest_torchmem.figures import FIGURES, PER_LAYER
+from pytest_torchmem.measurement import Source, TimelinePoint, figures_of, timeline_of
+from pytest_torchmem.notes import Note
+
+_ROWS = 20
+
+
+class LineShare(NamedTuple):
+    """A `Source` with its text, which only the process that ran the test is sure to find."""
+
+    amount: int
+    times: int
+    operator: str
+    filename: str | None
+    lineno: int | None
+    text: str
+
+
+class Breakdown(NamedTuple):
+    """The layers and lines behind a figure, or behind a change in it."""
+
+    layers: list[LayerShare]
+    more_layers: int
+    lines: list[LineShare]
+    more_lines: int
+
+
+class ReportDetails(NamedTuple):
+    """Its fields are keys of the JSON report, which docs/reports.md explains."""
+
+    figures: dict[str, int]
+    headroom: int | None
+    budgets: dict[str, int]
+    baseline: dict[str, int] | None
+    notes: tuple[Note, ...]
+    largest: dict[str, Breakdown]
+    """Of the peak, and of each figure that is over its budget."""
+    changes: dict[str, Breakdown]
+    """Of each figure in which a layer differs from the baseline, by however little."""
+    edits: list[str]
+    more_edits: int
+    timeline: tuple[TimelinePoint, ...]
+
+
+def details_of(comparison: Comparison, budgets: Sequence[Budget]) -> ReportDetails:
+    measurement, entry, baseline = comparison.measurement, comparison.entry, comparison.baseline
+    figures = figures_of(measurement)
+    limits = {budget.figure: budget.limit for budget in budgets if budget.figure in figures}
+    over = [found.figure for found in comparison.findings if found.status is Status.OVER_BUDGET]
+    largest = {
+        figure: _breakdown(layer_shares(figure, None, entry), sources_behind(sources, ()))
+        for figure in ("peak", *over)
+        if (sources := measurement.sources.get(figure))
+    }
+    changes, edits = _differences(comparison, baseline) if baseline else ({}, [])
+    return ReportDetails(
+        {f: n for f, n in figures.items() if f in limits or not FIGURES[f].varies},
+        measurement.headroom,
+        limits,
+        baseline.figures if baseline else None,
+        comparison.notes,
+        largest,
+        changes,
+        edits[:_ROWS],
+        len(edits[_ROWS:]),
+        timeline_of(measurement),
+    )
+
+
+def _differences(comparison: Comparison, baseline: Entry) -> tuple[dict[str, Breakdown], list[str]]:
+    entry, changes = comparison.entry, {}
+    edits = edits_between(baseline, entry)
+    # The figures with a finding come first, and in its order.
+    for figure in dict.fromkeys([*(found.figure for found in comparison.findings), *PER_LAYER]):
+        in_both = figure in PER_LAYER and figure in baseline.figures and figure in entry.figures
+        if in_both and (parts := layer_shares(figure, baseline, entry)):
+            grown = [part for part in parts if part.change > 0]
+            sources = comparison.measurement.sources.get(figure, ()) if grown else ()
+            parts.sort(key=lambda part: -abs(part.change))
+            changes[figure] = _breakdown(parts, sources_behind(sources, grown, edits.changed))
+    return changes, [line for lines in edits.sentences().values() for line in lines]
+
+
+def _breakdown(parts: list[LayerShare], sources: list[Source]) -> Breakdown:
+    lines = [
+        LineShare(s.amount, s.count, s.operator, s.filename, s.lineno, s.text)
+        for s in sources[:_ROWS]
+    ]
+    return Breakdown(parts[:_ROWS], len(parts[_ROWS:]), lines, len(sources[_ROWS:]))

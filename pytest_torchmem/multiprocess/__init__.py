@@ -1,0 +1,1 @@
+"""Tests that span several processes: ranks, and the results of child processes."""

@@ -1,0 +1,294 @@
+"""Every note, declared once. A note tells the user why a figure may be wrong, and what to do.
+
+Codes are public, since ``--torchmem-notes`` takes them: never rename or remove one. A test checks
+that docs/notes.md lists each.
+"""
+
+
+class Note(str):
+    """A note's message, with its stable ``code``. Recorders also send notes as events."""
+
+    code: str
+
+    def __new__(cls, message: str, code: str = "") -> "Note":
+        note = super().__new__(cls, message)
+        note.code = code
+        return note
+
+    def format(self, *args: object, **details: object) -> "Note":
+        """The same note, with its ``{placeholders}`` filled in."""
+        return Note(super().format(*args, **details), self.code)
+
+
+NOTES: dict[str, Note] = {}
+"""By code."""
+
+
+def with_code(note: str) -> str:
+    """A note as output shows it. A `Measurement` that was built by hand may hold plain strings."""
+    return f"{note} [{note.code}]" if isinstance(note, Note) else note
+
+
+def _declare(code: str, text: str, remedy: str = "") -> Note:
+    return NOTES.setdefault(code, Note(f"{text} {remedy}".rstrip(), code))
+
+
+# Any measurement
+
+OTHER_THREADS = _declare(
+    "other-threads",
+    "Other threads may have used tensors in the block. Their memory and FLOPs may be missing.",
+    "Measure on the thread that does the work.",
+)
+EXCEPTION = _declare(
+    "exception", "The block raised an exception, so the figures cover only the part that ran."
+)
+TRACER_REPLACED = _declare(
+    "tracer-replaced",
+    "Something called sys.settrace inside the block. Modules, optimizers and backward passes after "
+    "that were missed, so any figure may be too low.",
+    "Run it without the debugger or tracer.",
+)
+COLD_COMPILE = _declare(
+    "cold-compile",
+    "torch.compile compiled inside the block. The compiler's own work is left out, but a warm call "
+    "may give other figures.",
+    "Run the step once before measuring, or use measure_steps.",
+)
+INDUCTOR = _declare(
+    "inductor",
+    "Code compiled by Inductor ran. Matrix products that it fused are missing from flops, and its "
+    "work is not split by layer.",
+    "Measure the uncompiled model for those.",
+)
+UNCOUNTED_FLOPS = _declare(
+    "uncounted-flops",
+    "flops leaves out {operators}, for lack of a FLOP rule.",
+    "Add one with register_flops.",
+)
+KEPT_ALIVE = _declare(
+    "kept-alive",
+    "Counting FLOPs keeps the tensors of torch.func transforms and compressed sparse layouts "
+    "alive, so memory figures may be too high.",
+    "Use measure(flops=False) for exact ones.",
+)
+BACKWARD_ONLY = _declare(
+    "backward-only",
+    "A backward pass ran, but its forward pass is older than the block. The tensors saved for it "
+    "are missing from activations and peak, and flops_backward is not split by layer.",
+    "Measure both passes in one block.",
+)
+META_TENSORS = _declare(
+    "meta-tensors",
+    "Some tracked tensors are meta or fake tensors, which count as 0 bytes.",
+    "Use simulate or profile_graph to measure a model without data.",
+)
+UNREADABLE_STORAGE = _declare(
+    "unreadable-storage",
+    "Some tracked tensors have no storage that can be read, so they count as 0 bytes.",
+    "Pass the plain tensors inside them to measure as well.",
+)
+PACKED_WEIGHTS = _declare(
+    "packed-weights",
+    "Quantized modules keep their weights in packed objects, which are missing from weights.",
+)
+RESIZED_STORAGE = _declare(
+    "resized-storage",
+    "A tracked storage was resized in place. If it was made before the block, its old memory was "
+    "counted for too long, and peak may be too high.",
+)
+GARBAGE_COLLECTED = _declare(
+    "garbage-collected",
+    "The process grew by gigabytes, so Python's cycle collector had to run inside the block, and "
+    "it freed tensors. Memory figures may vary from run to run.",
+    "Break the reference cycles that hold tensors.",
+)
+LARGE_WORKSPACE = _declare(
+    "large-workspace",
+    "Kernels took {workspace} of workspace on this machine, on top of the peak of {peak}.",
+    "To limit that too, put a budget on workspace.",
+)
+UNEVEN_GROWTH = _declare(
+    "uneven-growth",
+    "The steps grew memory unevenly, by {sizes}, so leak is an estimate.",
+    "Raise warmup or steps.",
+)
+UNEVEN_PEAKS = _declare(
+    "uneven-peaks",
+    "The steps' peaks differ, from {sizes}, and these figures are from the lowest step.",
+    "Let one call of step() cover a whole cycle, or raise warmup.",
+)
+OTHER_ENVIRONMENT = _declare(
+    "other-environment",
+    "The baseline was recorded with {key} {before}; this is {now}.",
+    "If that moved a figure, match the baseline's environment or record the baseline again.",
+)
+
+# CUDA
+
+CUDA_UNVERIFIED = _declare(
+    "cuda-unverified",
+    "Measuring CUDA memory has not been checked on a real GPU.",
+    "Compare peak + workspace with torch.cuda.max_memory_allocated() before you rely on it.",
+)
+CUDA_HISTORY_OFF = _declare(
+    "cuda-history-off",
+    "CUDA's memory history was switched off or cut short in the block, so some tensors count at "
+    "their rounded size. Memory figures may be too high, and may depend on earlier tests.",
+    "Leave the history on, with enough entries for the block.",
+)
+CUBLAS_WORKSPACE = _declare(
+    "cublas-workspace",
+    "{operator} allocated exactly the size of cuBLAS's workspace. If it was that workspace, peak "
+    "and retained are too high.",
+    "Run the step once before measuring, or use measure_steps.",
+)
+
+# torch.distributed
+
+COMMUNICATION_OFF = _declare(
+    "communication-off",
+    "The block ran collectives, but flops=False records no sizes, so communication is None.",
+    "Measure with flops=True to get it.",
+)
+UNCOUNTED_COLLECTIVE = _declare(
+    "uncounted-collective",
+    "communication leaves out {operator}, because the size of its inputs could not be seen.",
+    "Call it through the function of that name in torch.distributed.",
+)
+GLOO_THREADS = _declare(
+    "gloo-threads",
+    "This system has no /proc, so frees on gloo's threads cannot be followed. The CPU's memory "
+    "figures may be too high, and may vary.",
+    "Check this test's memory on Linux.",
+)
+FREED_BY_GLOO = _declare(
+    "freed-by-gloo",
+    "A tensor was dropped while its collective was running, and was freed on gloo's thread. "
+    "Memory figures may be too high, and may vary.",
+    "Keep the tensor until wait() has returned.",
+)
+FSDP1 = _declare(
+    "fsdp1",
+    "With FSDP1, all-gathered parameters are counted as weights, so weights, gradients and peak "
+    "may be too high.",
+    "Use fully_shard for exact figures.",
+)
+
+# simulate
+
+PREDICTED = _declare(
+    "predicted",
+    "These figures are predicted from fake tensors. They leave out the workspace of cuDNN, sorting "
+    "and less common kernels, and assume one stream and default allocator settings.",
+    "Leave some headroom.",
+)
+PREDICTED_CPU = _declare(
+    "predicted-cpu",
+    "These figures are predicted from fake tensors, and leave out the workspace of CPU kernels.",
+    "Measure outside simulate for exact ones.",
+)
+FITS = _declare(
+    "fits", "It fits {gpu} with {headroom} of headroom: {reserved} reserved of {usable} usable."
+)
+SETUP_ON_HOST = _declare(
+    "setup-on-host",
+    "The code before the step took more memory than the GPU has. The prediction assumes that it "
+    "ran on the host, and that only the tensors still alive were copied to the GPU.",
+    "In the real run, build the model on the host.",
+)
+HOST_TENSOR = _declare(
+    "host-tensor",
+    "A tensor from before the simulate block was used, and does not count as GPU memory.",
+    'Move it with .cuda() or .to("cuda"), or make it inside the block.',
+)
+OFFLOADING = _declare(
+    "offloading",
+    "Tensors were moved to the host, but simulate still counts them as GPU memory, so the figures "
+    "may be too high.",
+)
+SEVERAL_GPUS = _declare(
+    "several-gpus",
+    "The code used several GPUs, but simulate counts all their tensors on one.",
+    "Simulate each GPU's part in a block of its own.",
+)
+COMPILE_SKIPPED = _declare(
+    "compile-skipped",
+    "simulate ran compiled code eagerly. With real compilation, fused kernels may use less memory.",
+)
+MADE_UP_VALUE = _declare(
+    "made-up-value",
+    "The code read a number from a fake tensor, and was given 1.",
+    "Check that no branch or shape depends on that number.",
+)
+COLLECTIVE_STREAMS = _declare(
+    "collective-streams",
+    "A real GPU will reserve more than predicted: each stream of a collective has its own cache, "
+    "and NCCL keeps buffers outside torch.",
+    "Leave headroom for those.",
+)
+CUDNN_RNN = _declare(
+    "cudnn-rnn",
+    "The memory that a recurrent layer saves for backward is an estimate, because cuDNN does not "
+    "document its size.",
+    "Leave some headroom.",
+)
+ONEDNN_RNN = _declare(
+    "onednn-rnn",
+    "The memory that oneDNN's LSTM saves for backward is missing from these figures.",
+    "Measure outside simulate for exact ones.",
+)
+
+# profile_graph
+
+GRAPH_ESTIMATE = _declare(
+    "graph-estimate",
+    "The model ran on fake tensors, so memory figures leave out kernels' temporaries, and a "
+    "library may have taken its tracing path.",
+    "Use measure for exact ones.",
+)
+CPU_KERNELS = _declare(
+    "cpu-kernels",
+    "These figures are for CPU kernels, although the model or its inputs are on {devices}.",
+    "Use simulate to predict a GPU.",
+)
+PADDING_COUNTED = _declare(
+    "padding-counted",
+    "A real run of nn.TransformerEncoder may skip padded positions, which these figures include.",
+    "Use measure on real tensors for exact ones.",
+)
+SPARSE_TENSORS = _declare(
+    "sparse-tensors",
+    "Memory figures leave out sparse tensors, because their size depends on their values.",
+    "Use measure on real tensors to include them.",
+)
+LEAKED_FAKES = _declare(
+    "leaked-fakes",
+    "Fake tensors are still held outside the model, perhaps by a hook or a global cache.",
+    "Drop them before you run the model on real tensors.",
+)
+
+# profile_lines and capture_activations
+
+NO_NVML = _declare(
+    "no-nvml",
+    "gpus was given, but NVML found no driver or could not read those GPUs.",
+    "Check that nvidia-smi works, or leave gpus out.",
+)
+WHOLE_GPU = _declare(
+    "whole-gpu",
+    "The driver does not report this process's GPU memory, as happens in containers and on "
+    "Windows. The gpu column shows whole GPUs, so other processes change it too.",
+    "Use a GPU that nothing else is using.",
+)
+NOTHING_TRACED = _declare(
+    "nothing-traced",
+    "No line was traced.",
+    "Check include and exclude, which take the names of Python modules.",
+)
+LAYERS_NOT_CALLED = _declare(
+    "layers-not-called",
+    "{count} of the chosen layers, such as {example!r}, were not called. Fused, compiled and "
+    "scripted modules do not call their children, and other threads are not traced.",
+    "Capture their parent, or run the model eagerly on this thread.",
+)

@@ -1,0 +1,75 @@
+"""How each test ended. Only reports tell: unittest and subtests fail without raising."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import pytest
+
+from pytest_torchmem.checks.results import ItemResult
+from pytest_torchmem.multiprocess.serialization import decode
+from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE
+
+
+@dataclass
+class _Attempt:
+    """One run of a test. A plugin may run it several times."""
+
+    result: ItemResult | None = None
+    failed: bool = False
+    skipped_in_part: bool = False
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class FinalResult:
+    """A test's result, and how the test ended."""
+
+    result: ItemResult
+    passed: bool
+    complete: bool
+    """It passed with no subtest skipped, so it made every measurement that it has."""
+
+
+class ResultCollector:
+    """Reads the reports of all phases and attempts, and keeps one result for each test."""
+
+    def __init__(self) -> None:
+        self._running: dict[tuple[object, str], _Attempt] = defaultdict(_Attempt)
+        self._ended: list[_Attempt] = []
+
+    def add(self, report: pytest.TestReport) -> None:
+        # With --dist each, several workers run the same test at once.
+        key = getattr(report, "worker_id", None), report.nodeid
+        # No reset at setup: rerunfailures holds that report back until after the subtests' own.
+        attempt = self._running[key]
+        if hasattr(report, REPORT_ATTRIBUTE):
+            attempt.result = decode(getattr(report, REPORT_ATTRIBUTE), ItemResult)
+            # Our own failure, which an xfail marker has swallowed.
+            attempt.failed |= report.skipped
+        attempt.failed |= report.failed
+        attempt.skipped_in_part |= report.skipped
+        if not (report.passed or report.failed or report.skipped):
+            del self._running[key]  # It will be run again.
+        elif report.when == "teardown":
+            attempt.finished = True
+            if self._running.pop(key).result:
+                self._ended.append(attempt)
+
+    def final_results(self) -> list[FinalResult]:
+        """One for each test, in an order that does not depend on how they were run."""
+        by_test: dict[tuple[str, str], list[FinalResult]] = defaultdict(list)
+        for attempt in (*self._ended, *self._running.values()):
+            if result := attempt.result:
+                others = by_test[result.file, result.test]
+                passed = attempt.finished and not attempt.failed
+                # A test whose worker crashed may have been run again.
+                if attempt.finished or not others:
+                    others.append(
+                        FinalResult(result, passed, passed and not attempt.skipped_in_part)
+                    )
+        return [min(by_test[test], key=_worst_first) for test in sorted(by_test)]
+
+
+def _worst_first(final: FinalResult) -> tuple[object, ...]:
+    orders = sorted(one.findings[0].order for one in final.result.measurements)
+    return final.passed, final.complete, len(final.result.unused_entries), orders

@@ -1,0 +1,91 @@
+"""Writes the files of ``--torchmem-report``. Only a run that asks for one imports this."""
+
+import errno
+import tempfile
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from pytest_torchmem.multiprocess.ranks import launched_rank
+from pytest_torchmem.plugin.options import RENDERERS
+from pytest_torchmem.plugin.session import SessionPlugin, fail_run
+from pytest_torchmem.reports.contents import Report, build_report
+from pytest_torchmem.text.tables import printable, short_path
+
+
+class ReportFilesPlugin:
+    """Checks at the start that each path can be written, and writes them all at the end."""
+
+    def __init__(self, paths: Sequence[Path], session: SessionPlugin) -> None:
+        if (rank := launched_rank()) and rank.number:
+            paths = [path.with_stem(f"{path.stem}-rank{rank.number}") for path in paths]
+        for path in paths:
+            try:
+                _try_writing(path)
+            except OSError as error:
+                raise pytest.UsageError(_cannot_write(path, error)) from None
+        self._paths, self._session = paths, session
+        self._failed: set[str] = set()
+        self._written: list[Path] = []
+        self._errors: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    # Last, since the session's changes to the baselines belong in the report.
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (changes := self._session.changes) is None:
+            return
+        report = build_report(
+            [(final.result, final.passed) for final in self._session.final_results],
+            changes,
+            passed=session.exitstatus == pytest.ExitCode.OK,
+            failed_tests=len(self._failed),
+        )
+        for path in self._paths:
+            try:
+                _write(path, report)
+            except OSError as error:
+                self._errors.append(_cannot_write(path, error))
+            else:
+                self._written.append(path)
+        fail_run(session, self._errors)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for path in self._written:
+            terminalreporter.write_line(f"wrote a report to {_shown(path)}")
+        for error in self._errors:
+            terminalreporter.write_line(f"ERROR: {error}", red=True)
+
+
+def _write(path: Path, report: Report) -> None:
+    renderer = import_module(f"pytest_torchmem.reports.{RENDERERS[path.suffix.lower()]}")
+    data = renderer.render(report).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+def _try_writing(path: Path) -> None:
+    """Fails now rather than after the last test, and leaves nothing behind for a dry run."""
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if nearest == path:
+        path.open("ab").close()
+    elif nearest.is_dir():
+        tempfile.TemporaryFile(dir=nearest).close()
+    else:
+        raise OSError(errno.ENOTDIR, f"{_shown(nearest)} is not a directory")
+
+
+def _cannot_write(path: Path, error: OSError) -> str:
+    return f"--torchmem-report: cannot write {_shown(path)}: {error.strerror or error}."
+
+
+def _shown(path: Path) -> str:
+    return printable(short_path(str(path)))

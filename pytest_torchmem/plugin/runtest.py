@@ -1,0 +1,186 @@
+"""Measures and checks each test where it runs, so that a regression fails the test itself."""
+
+import os
+from collections.abc import Generator
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+
+from pytest_torchmem.baselines.entries import environment
+from pytest_torchmem.baselines.store import BaselineStore
+from pytest_torchmem.errors import BaselineError, MeasurementError, SettingError
+from pytest_torchmem.measurement import Measurement, MeasureOptions
+from pytest_torchmem.multiprocess.child_results import (
+    ENVIRONMENT_VARIABLE,
+    ChildResult,
+    ChildResults,
+    measurements_in,
+)
+from pytest_torchmem.multiprocess.ranks import launched_rank, rank_in_group, with_rank
+from pytest_torchmem.multiprocess.serialization import encode
+from pytest_torchmem.notes import Note
+from pytest_torchmem.plugin.checker import ItemChecker, ItemMeasurements
+from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE
+from pytest_torchmem.plugin.fixture import (
+    FIXTURE,
+    MEASURE_OPTIONS,
+    TorchmemFixture,
+    finish_measuring,
+)
+from pytest_torchmem.plugin.markers import MarkerSettings, read_markers
+from pytest_torchmem.plugin.options import Options
+from pytest_torchmem.plugin.torchrun import TorchrunPlugin, store_address
+
+_MARKERS = pytest.StashKey[MarkerSettings]()
+_CHECKED = pytest.StashKey[tuple[str, BaseException | None]]()
+_NOTHING_MEASURED = (
+    "this test is marked and requests the torchmem fixture, but measured nothing. Wrap the step in "
+    "`with torchmem.measure():`, or drop the fixture to have the whole test measured."
+)
+_FIXTURE_UNUSED = "it requests the torchmem fixture, and measures nothing with it."
+
+
+class RuntestPlugin:
+    """Wraps the call phase of each test, and puts the result on its report."""
+
+    def __init__(self, options: Options, store: BaselineStore) -> None:
+        self._options, self._store = options, store
+        self._children = ChildResults()
+        self._rank = launched_rank()
+        self._torchrun: TorchrunPlugin | None = None
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        patch.setenv(ENVIRONMENT_VARIABLE, self._children.address)
+        # A pytest that a test has started inherits the rank, but is not one of torchrun's.
+        if self._rank and (address := store_address()) and "PYTEST_CURRENT_TEST" not in os.environ:
+            self._torchrun = TorchrunPlugin(
+                self._rank, address, measure_all=self._options.measure_all
+            )
+            config.pluginmanager.register(self._torchrun, "torchmem-torchrun")
+
+    def pytest_collection_finish(self) -> None:
+        # A test is checked while its mocks are in place, and a fake file system has no baselines.
+        if self._options.compare:
+            environment()
+            self._store.has_any("cpu")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        item.stash[MEASURE_OPTIONS] = MeasureOptions(self._options.needs_timelines)
+        yield
+        self.read_markers_of(item)
+
+    def read_markers_of(self, item: pytest.Item) -> None:
+        try:
+            item.stash[_MARKERS] = read_markers(item)
+        except SettingError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    # Innermost, so that other plugins' work is not measured with the test.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        markers = item.stash[_MARKERS]
+        limits_rss = any(budget.figure == "rss" for budget in markers.budgets)
+        options = MeasureOptions(self._options.needs_timelines, precise_rss=limits_rss)
+        item.stash[MEASURE_OPTIONS] = options
+        children: list[ChildResult] = []
+        opted_in = markers.present or FIXTURE in item.stash
+        with self._children.collecting(children, options) if opted_in else nullcontext():
+            measured = yield from self._measure(item, markers)
+        try:
+            profile_notes: list[Note] = []
+            # By now the test may have asked for the fixture through request.getfixturevalue.
+            if FIXTURE in item.stash:
+                measurements, profile_notes = finish_measuring(item.stash[FIXTURE])
+                measured = ItemMeasurements(measurements) if measurements else measured
+            measured = self._on_all_ranks(measured, children, whole=FIXTURE not in item.stash)
+            result, message = self._check(item, markers, measured, profile_notes)
+        except (BaselineError, MeasurementError) as error:
+            result, message = None, str(error)
+        # Its own failure is all that a rank shows; the others' are mostly the same again.
+        if self._torchrun and (others := self._torchrun.exchange(message)):
+            message = message or "\n\n".join(others)
+        failure = pytest.fail.Exception(message, pytrace=False) if message else None
+        if result is not None:
+            item.stash[_CHECKED] = result, failure
+        if failure:
+            # Only the message is shown. With no frame left, pytest would add a line to say so.
+            __tracebackhide__ = False
+            raise failure
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if _CHECKED in item.stash:
+            result, failure = item.stash[_CHECKED]
+            del item.stash[_CHECKED]
+            # unittest's failures and skips appear only now. What was measured is then a fragment.
+            if call.excinfo is None or call.excinfo.value is failure:
+                # On the report, it reaches xdist's controller even if the worker crashes later.
+                setattr(report, REPORT_ATTRIBUTE, result)
+        return report
+
+    def _measure(
+        self, item: pytest.Item, markers: MarkerSettings
+    ) -> Generator[None, None, ItemMeasurements]:
+        """Yields for the test to run."""
+        __tracebackhide__ = True
+        if FIXTURE in item.stash:
+            # Its own blocks must give the same figures with and without --torchmem-all.
+            yield
+            return ItemMeasurements(unmeasured=_FIXTURE_UNUSED if self._options.measure_all else "")
+        if markers.present:
+            with TorchmemFixture(item).measure() as whole:
+                yield
+            return ItemMeasurements([whole])
+        if self._options.measure_all:
+            from pytest_torchmem.profilers.automatic import measure_automatically
+
+            with measure_automatically(timeline=self._options.needs_timelines) as automatic:
+                yield
+            measurements = [automatic.measurement] if automatic.measurement else []
+            return ItemMeasurements(measurements, automatic=True, unmeasured=automatic.reason or "")
+        yield
+        return ItemMeasurements()
+
+    def _on_all_ranks(
+        self, measured: ItemMeasurements, children: list[ChildResult], *, whole: bool
+    ) -> ItemMeasurements:
+        rank = self._rank or rank_in_group()
+        if not (rank or children):
+            return measured
+        # A test that only starts its ranks has nothing of its own to check.
+        own = [m for m in measured.measurements if m.peak or not (children and whole)]
+        named: dict[str, Measurement] = {}
+        for measurement in (*own, *measurements_in(children)):
+            if (name := with_rank(rank, measurement.name)) in named:
+                raise MeasurementError(f"this test already has a measurement named {name!r}.")
+            named[name] = replace(measurement, name=name)
+        unmeasured = "" if children else measured.unmeasured
+        return ItemMeasurements(list(named.values()), measured.automatic, unmeasured, rank)
+
+    def _check(
+        self,
+        item: pytest.Item,
+        markers: MarkerSettings,
+        measured: ItemMeasurements,
+        notes: list[Note],
+    ) -> tuple[str | None, str]:
+        """The result for the session, if there is any, and the failure's message, if it fails."""
+        if markers.present and not measured.measurements:
+            raise MeasurementError(_NOTHING_MEASURED)
+        checker = ItemChecker(item, markers, self._options, self._store)
+        if markers.budgets or self._options.compare:
+            checker.check(measured)
+        checker.check_notes(
+            [*(note for one in measured.measurements for note in one.notes), *notes]
+        )
+        result = checker.result
+        has_content = result.measurements or result.unused_entries or result.unmeasured
+        return encode(result) if has_content else None, "\n\n".join(checker.failures)

@@ -1,0 +1,1 @@
+"""``capture_activations``: copies of each layer's inputs and outputs."""

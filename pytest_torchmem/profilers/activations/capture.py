@@ -1,0 +1,125 @@
+"""``capture_activations``."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from pytest_torchmem import notes
+from pytest_torchmem.deferred import Deferred, complete, is_complete, pending, single_use
+from pytest_torchmem.events import Setting
+from pytest_torchmem.notes import Note
+from pytest_torchmem.profilers.activations.copier import FirstStep, LayerCopier
+from pytest_torchmem.profilers.activations.pipelines import layers_of, models_in
+from pytest_torchmem.profilers.patterns import Patterns, matches, parse_patterns, select_layers
+from pytest_torchmem.profilers.simulate import refuse_in_simulation
+from pytest_torchmem.recording.tracing.call_dispatch import CallDispatcher
+from pytest_torchmem.recording.tracing.tracer import Tracer
+from pytest_torchmem.recording.tracking.storages import size_of
+from pytest_torchmem.text.tables import note_lines, shorten, table
+from pytest_torchmem.text.units import BYTES
+
+_ROWS_IN_STR = 10
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ActivationCapture(Deferred):
+    """Copies from each layer's first call, named like ``"fc1.in.0"`` and ``"fc1.out.0"``."""
+
+    tensors: Mapping[str, torch.Tensor]
+    settings: Mapping[str, Mapping[str, Setting]]
+    notes: tuple[Note, ...]
+
+    def largest(self, count: int | None = _ROWS_IN_STR) -> list[tuple[str, int]]:
+        """Names and bytes; ``None`` lists all."""
+        sizes = [(name, size_of(tensor)) for name, tensor in self.tensors.items()]
+        return sorted(sizes, key=lambda pair: -pair[1])[:count]
+
+    def save(self, path: str | os.PathLike[str], *, max_size: str | int | None = "1 GiB") -> None:
+        """Write ``tensors`` with ``torch.save``, unless they take more than ``max_size``."""
+        size = sum(size for _, size in self.largest(None))
+        if max_size is not None and size > (limit := BYTES.parse(max_size)):
+            taken, allowed = BYTES.format_pair(size, limit)
+            raise ValueError(
+                f"nothing was saved: the tensors take {taken}, and max_size is {allowed}. "
+                "Raise it, or capture less with include, exclude or max_layers."
+            )
+        torch.save(dict(self.tensors), path)
+
+    def __str__(self) -> str:
+        if not is_complete(self):
+            return repr(self)
+        sizes = self.largest(None)
+        rows = [
+            (shorten(name, 50), *_shape_and_dtype(self.tensors[name]), BYTES.format(size))
+            for name, size in sizes[:_ROWS_IN_STR]
+        ]
+        total = BYTES.format(sum(size for _, size in sizes))
+        lines = table(rows, "<<<>", ["largest tensors", "shape", "dtype", "size"]) if rows else []
+        lines.append(f"tensors: {len(sizes)}, layers: {len(self.settings)}, in all: {total}")
+        return "\n".join(lines + note_lines(self.notes))
+
+
+def _shape_and_dtype(tensor: torch.Tensor) -> tuple[str, str]:
+    shape = "nested" if tensor.is_nested else str(list(tensor.shape))
+    return shape, str(tensor.dtype).removeprefix("torch.")
+
+
+def capture_activations(
+    model: object,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    max_layers: int | None = None,
+    stop_after_first_step: bool = False,
+) -> AbstractContextManager[ActivationCapture]:
+    """Copy the inputs and outputs of each layer's first call in the ``with`` block.
+
+    ``model`` is a module, or a pipeline that holds some. ``include`` and ``exclude`` select layers,
+    with all that is under them, by name or shell-style pattern.
+    """
+    if max_layers is not None and (type(max_layers) is not int or max_layers < 0):
+        raise ValueError(f"max_layers must be a whole number, 0 or more, not {max_layers!r}.")
+    refuse_in_simulation("capture_activations")
+    if not (models := models_in(model)):
+        raise TypeError(
+            f"a {type(model).__name__} is no nn.Module, and holds none. Pass the model."
+        )
+    layers, excluded = layers_of(models), parse_patterns(exclude, "exclude")
+    chosen = {n for n in select_layers(layers, include, "include") if not matches(n, excluded)}
+    main = max(
+        models.values(), key=lambda model: sum(p.numel() for p in _initialized_parameters(model))
+    )
+    first_step = FirstStep(main) if stop_after_first_step else None
+    return _capture(LayerCopier(layers, chosen, max_layers, first_step), layers, chosen)
+
+
+def _initialized_parameters(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter)]
+
+
+@single_use
+def _capture(
+    copier: LayerCopier, layers: Mapping[str, nn.Module], chosen: set[str]
+) -> Iterator[ActivationCapture]:
+    capture, tracer = (
+        pending(ActivationCapture),
+        Tracer(CallDispatcher(copier.handlers_for).on_call),
+    )
+    tracer.start(lambda frame: None)
+    try:
+        yield capture
+    finally:
+        found = [] if tracer.stop() else [notes.TRACER_REPLACED]
+        missed = [
+            name
+            for name, layer in layers.items()
+            if name in chosen and name not in copier.called and next(layer.children(), None) is None
+        ]
+        if missed and not copier.is_full:
+            found.append(notes.LAYERS_NOT_CALLED.format(count=len(missed), example=missed[0]))
+        complete(capture, ActivationCapture(copier.tensors, copier.settings, tuple(found)))
+    tracer.raise_if_failed()

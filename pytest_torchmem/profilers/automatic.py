@@ -1,0 +1,60 @@
+"""Measures a whole test for ``--torchmem-all``. Errors here must never change its outcome."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pytest_torchmem.analysis.analysis import Analysis
+from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.measurement import Measurement
+from pytest_torchmem.profilers.simulate import SIMULATES
+from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
+from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
+from pytest_torchmem.simulation.simulator import Simulator
+
+# A cache of facts about code objects, which are as global as it is.
+_TENSORLESS = TensorlessFunctions()
+
+
+@dataclass
+class AutomaticResult:
+    """Filled in when the block ends. Both stay ``None`` if it held no tensor."""
+
+    measurement: Measurement | None = None
+    reason: str | None = None
+    """Why it could not be measured."""
+
+
+@contextmanager
+def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult]:
+    result, analysis = AutomaticResult(), Analysis(flops=True, timeline=timeline)
+    recorder = ProfilerRecorder(
+        (), analysis.feed, needs_shapes, USER_RULES, tensorless=_TENSORLESS, optional=True
+    )
+    with _error_as_reason(result):
+        if Simulator.running:
+            raise MeasurementError(SIMULATES)
+        recorder.__enter__()
+    if result.reason is not None:
+        yield result
+        return
+    try:
+        yield result
+    except BaseException as error:
+        recorder.__exit__(type(error), error, None)
+        raise
+    with _error_as_reason(result):
+        recorder.__exit__(None, None, None)
+        _TENSORLESS.learn(analysis.position.tensor_lines())
+        measurement = analysis.measurement("step", analysis.step())
+        if any(device.peak or device.workspace for device in measurement.devices.values()):
+            result.measurement = measurement
+
+
+@contextmanager
+def _error_as_reason(result: AutomaticResult) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        result.reason = str(error) or repr(error)

@@ -1,0 +1,1 @@
+"""``profile_layers``: time, memory and FLOPs by layer and operator."""

@@ -1,0 +1,1 @@
+"""``profile_lines``: process, GPU and tensor memory by source line."""

@@ -1,0 +1,157 @@
+"""``measure`` and ``measure_steps``."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from pytest_torchmem.analysis.analysis import Analysis
+from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.analysis.steps import StepSeries
+from pytest_torchmem.deferred import complete, pending, single_use
+from pytest_torchmem.measurement import Measurement, MeasureOptions
+from pytest_torchmem.multiprocess.child_results import parents_options, send_to_parent
+from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_headroom
+from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
+from pytest_torchmem.recording.recorder import Recorder
+from pytest_torchmem.recording.tracking.containers import leaves
+from pytest_torchmem.recording.tracking.optimizers import has_step
+from pytest_torchmem.simulation.recorder import SimulationRecorder
+from pytest_torchmem.simulation.simulator import Simulator
+
+
+def measure(
+    *tracked: object, name: str | None = None, flops: bool = True
+) -> AbstractContextManager[Measurement]:
+    """Measure the ``with`` block. The result can be read once the block has ended.
+
+    ``tracked`` takes modules, optimizers, tensors and containers of them. Modules that the block
+    calls and optimizers that it steps are found without being named.
+    """
+    return measure_block(MeasureOptions(), tracked, name, flops)
+
+
+def measure_steps(
+    step: Callable[[], object],
+    *tracked: object,
+    name: str | None = None,
+    warmup: int = 1,
+    steps: int = 3,
+    flops: bool = True,
+) -> Measurement:
+    """Call ``step()`` ``warmup + steps`` times, and measure one steady step and the leak."""
+    __tracebackhide__ = True
+    to_track = list(tracked)
+    del tracked
+    return measure_series(MeasureOptions(), step, to_track, name, warmup, steps, flops)
+
+
+def measure_block(
+    options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
+) -> AbstractContextManager[Measurement]:
+    """`measure`, with the plugin's options."""
+    return _block(options, _find_tracked(tracked), checked_name(name), flops)
+
+
+def measure_series(
+    options: MeasureOptions,
+    step: Callable[[], object],
+    tracked: list[object],
+    name: str | None,
+    warmup: int,
+    steps: int,
+    flops: bool,
+) -> Measurement:
+    """`measure_steps`, with the plugin's options. It empties ``tracked``, to keep nothing alive."""
+    __tracebackhide__ = True
+    if not callable(step) or isinstance(step, nn.Module):
+        raise TypeError(
+            f"measure_steps takes a function that runs one step first, not a {type(step).__name__}."
+        )
+    for label, count, least in (("warmup", warmup, 0), ("steps", steps, 1)):
+        if type(count) is not int or count < least:
+            raise ValueError(f"{label} must be a whole number, {least} or more, not {count!r}.")
+    name, series = checked_name(name), StepSeries()
+    analysis, recorder = _set_up(options, _find_tracked(tracked), flops)
+    tracked.clear()
+    # The warm-up is recorded too: only then is it seen when a later step frees what it made.
+    with recorder:
+        for index in range(warmup + steps):
+            recorder.begin_step()
+            step()
+            recorder.end_step()
+            current = analysis.step()
+            # Cyclic garbage is retained, but is no leak: the collector would free it.
+            if analysis.may_hold_garbage:
+                recorder.collect_garbage()
+            if index >= warmup:
+                series.add(current, analysis.growth())
+            analysis.begin_step()
+            if index == warmup - 1:
+                recorder.end_warmup()
+                analysis.clear_notes()
+    steady, found = series.steady_step()
+    for note in found:
+        analysis.note(note)
+    measurement = with_headroom(analysis.measurement(name, steady))
+    raise_if_out_of_memory(measurement)
+    send_to_parent(measurement)
+    return measurement
+
+
+@single_use
+def _block(
+    options: MeasureOptions, tracked: list[object], name: str, flops: bool
+) -> Iterator[Measurement]:
+    __tracebackhide__ = True
+    # Not before the block is entered: in `with simulate(), block:` the simulation starts first.
+    analysis, recorder = _set_up(options, tracked, flops)
+    del tracked
+    result = pending(Measurement)
+
+    def fill_in() -> None:
+        complete(result, with_headroom(analysis.measurement(name, analysis.step())))
+
+    with recorder.then(fill_in):
+        yield result
+    raise_if_out_of_memory(result)
+    send_to_parent(result)
+
+
+def _set_up(
+    options: MeasureOptions, tracked: list[object], flops: bool
+) -> tuple[Analysis, Recorder]:
+    timeline, precise_rss = parents_options() or options
+    analysis, rules = Analysis(flops=flops, timeline=timeline), USER_RULES if flops else ()
+    if simulator := Simulator.running:
+        return analysis, SimulationRecorder(simulator, tracked, analysis.feed, rules)
+    shapes = needs_shapes if flops else None
+    return analysis, ProfilerRecorder(
+        tracked, analysis.feed, shapes, rules, precise_rss=precise_rss
+    )
+
+
+def checked_name(name: object) -> str:
+    if name is None:
+        return "step"
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"a measurement's name must be a string that is not empty, not {name!r}.")
+    return name
+
+
+def _find_tracked(arguments: Sequence[object]) -> list[object]:
+    found = []
+    for argument in arguments:
+        # Such as model.parameters().
+        values = list(leaves(list(argument) if isinstance(argument, Iterator) else argument))
+        usable = [v for v in values if isinstance(v, torch.Tensor | nn.Module) or has_step(v)]
+        # A batch may hold labels beside its tensors, but an argument with nothing is a mistake.
+        if not usable and any(value is not None for value in values):
+            hint = f" To name the measurement, write name={argument!r}."
+            raise TypeError(
+                f"cannot track a {type(argument).__name__}: pass modules, optimizers, tensors or "
+                f"containers of them.{hint if isinstance(argument, str) else ''}"
+            )
+        found += usable
+    return found

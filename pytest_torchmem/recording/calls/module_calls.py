@@ -1,0 +1,82 @@
+"""Turns the calls of modules into scopes, and finds the models that they belong to."""
+
+import weakref
+from types import FrameType
+
+from torch import nn
+
+from pytest_torchmem.events import Emit, Enter, Leave, Scope
+from pytest_torchmem.recording.shared_profiler import PROFILER
+from pytest_torchmem.recording.tracing.call_dispatch import OnReturn
+from pytest_torchmem.recording.tracing.frame_locals import first_argument
+from pytest_torchmem.recording.tracking.containers import tensors_in
+from pytest_torchmem.recording.tracking.tracked_tensors import Owner, TrackedTensors
+from pytest_torchmem.torch_compat.autograd import in_backward
+from pytest_torchmem.torch_compat.modes import without_torch_function
+from pytest_torchmem.torch_compat.modules import own_buffers, own_parameters
+
+
+class ModuleCalls:
+    """Opens a `Scope.MODULE` for each module that runs, and has its tensors tracked."""
+
+    def __init__(self, tracked: TrackedTensors, emit: Emit) -> None:
+        self._tracked, self._emit = tracked, emit
+        self._running: list[int] = []
+        self._running_methods: list[weakref.ref[nn.Module]] = []
+
+    def on_call(self, frame: FrameType) -> OnReturn | None:
+        module = first_argument(frame)
+        return self._enter(module, direct=False) if isinstance(module, nn.Module) else None
+
+    def on_forward(self, frame: FrameType) -> OnReturn | None:
+        """``module.forward(x)`` bypasses ``__call__``."""
+        module = first_argument(frame)
+        if isinstance(module, nn.Module) and self._running[-1:] != [id(module)]:
+            return self._enter(module, direct=True)
+        return None
+
+    def on_method(self, frame: FrameType) -> OnReturn | None:
+        """A model that is run through ``generate`` or ``training_step`` is never called itself."""
+        if self._running or not isinstance(module := first_argument(frame), nn.Module):
+            return None
+        self._running_methods.append(weakref.ref(module))
+
+        def on_return(value: object) -> None:
+            self._running_methods.pop()
+
+        return on_return
+
+    def _discover(self, module: nn.Module) -> Owner | None:
+        if (self._running or in_backward()) and not any(
+            own_parameters(part) or own_buffers(part)
+            for part in module.modules()
+            if not self._tracked.find(part)
+        ):
+            # Such as nn.Softmax()(x), or a compiled backward graph: part of the layer that ran it.
+            return None
+        for reference in self._running_methods:
+            model = reference()
+            if model is not None and any(part is module for part in model.modules()):
+                self._tracked.update_module(model)
+                break
+        return self._tracked.update_module(module)
+
+    def _enter(self, module: nn.Module, *, direct: bool) -> OnReturn | None:
+        owner = self._tracked.find(module) or self._discover(module)
+        if owner is None:
+            return None
+        self._running.append(id(module))
+        self._emit(Enter(Scope.MODULE, owner.layer))
+
+        def on_return(value: object) -> None:
+            self._running.pop()
+            returned = None
+            if not self._running:
+                with PROFILER.excluded(), without_torch_function():
+                    self._tracked.update_module(module)
+                    returned = (
+                        self._tracked.storages.storages_of(tensors_in(value)) if direct else None
+                    )
+            self._emit(Leave(Scope.MODULE, returned))
+
+        return on_return

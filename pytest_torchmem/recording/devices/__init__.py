@@ -1,0 +1,1 @@
+"""The device types whose allocators can be recorded, each behind the `Device` protocol."""

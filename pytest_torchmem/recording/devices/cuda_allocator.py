@@ -1,0 +1,156 @@
+"""Turns what CUDA's caching allocator reports into the bytes that were asked for, and the rest.
+
+The profiler gives the size of the block, which is rounded and depends on all that ran before.
+The size that was asked for is in the allocator's own history, and the two are joined by address.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pytest_torchmem import notes
+from pytest_torchmem.events import Allocate, AllocatorState, Event, Free
+from pytest_torchmem.torch_compat import profiler
+from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent
+
+Address = tuple[str, int]
+"""A device's name, and a pointer into its memory."""
+
+# These allocate their result themselves, first of all. Other products have aten::empty do it.
+_MAKES_RESULT = re.compile(r"aten::(mm|bmm|addmm|addmv|baddbmm|_addmm_activation)")
+_PRODUCT = re.compile(rf"({_MAKES_RESULT.pattern}|aten::(addbmm|v?dot|_int_mm|_scaled_mm\w*))_?")
+# These use cuBLAS too, but their workspace cannot be told from their results.
+_MAY_USE_CUBLAS = re.compile(r"aten::.*(linalg|solve|cholesky|geqrf|slow_conv|grouped_mm).*")
+_USUAL_WORKSPACES = (8_519_680, 32 * 2**20)
+
+
+class SnapshotBlock(NamedTuple):
+    size: int
+    requested: int
+
+
+class AllocatorSnapshot(NamedTuple):
+    """The allocator at one moment."""
+
+    blocks: Mapping[Address, SnapshotBlock]
+    reserved: Mapping[str, int]
+
+
+class CudaAllocations:
+    """The events for what was allocated and freed while the profiler recorded these ``roots``.
+
+    ``requests`` ends with the sizes asked for in that time, and may start earlier.
+    ``cublas_blocks`` has the workspaces that cuBLAS keeps, and is updated here.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[ProfilerEvent],
+        before: AllocatorSnapshot,
+        requests: Mapping[Address, Sequence[int]],
+        cublas_blocks: set[Address],
+    ) -> None:
+        cublas_blocks.intersection_update(before.blocks)
+        self._cublas_blocks = cublas_blocks
+        self._overhead_of: dict[Address, int] = {}
+        self._overhead: Counter[str] = Counter()
+        for address, block in before.blocks.items():
+            self._add_overhead(
+                address, block.size - (0 if address in cublas_blocks else block.requested)
+            )
+        self.opening = [
+            AllocatorState(device, self._overhead[device], reserved)
+            for device, reserved in before.reserved.items()
+        ]
+        self._events: dict[tuple[int, int, int], list[Event]] = {}
+        memory_events = list(_memory_events_in(roots))
+        to_come = Counter(_address_of(r.fields) for r in memory_events if r.fields.alloc_size > 0)
+        for event in sorted(memory_events, key=lambda event: event.time):
+            fields, address = event.fields, _address_of(event.fields)
+            self._overhead[address[0]] -= self._overhead_of.pop(address, 0)
+            if fields.alloc_size > 0:
+                asked = requests.get(address, ())
+                known = len(asked) >= to_come[address]
+                events = self._allocate(event, asked[-to_come[address]] if known else None)
+                to_come[address] -= 1
+            else:
+                events = [] if address in cublas_blocks else [Free(*address)]
+                cublas_blocks.discard(address)
+            events.append(
+                AllocatorState(address[0], self._overhead[address[0]], fields.total_reserved)
+            )
+            self._events[event.time, fields.ptr, fields.alloc_size] = events
+
+    def events_of(self, item: ProfilerEvent) -> list[Event]:
+        fields = item.extra_fields
+        return self._events[item.start_time_ns, fields.ptr, fields.alloc_size]
+
+    def _allocate(self, event: "_MemoryEvent", requested: int | None) -> list[Event]:
+        address, size = _address_of(event.fields), event.fields.alloc_size
+        if _PRODUCT.fullmatch(event.operator) and not event.is_result:
+            self._cublas_blocks.add(address)
+            self._add_overhead(address, size)
+            return []
+        if requested is None or requested > size:
+            return [notes.CUDA_HISTORY_OFF, Allocate(*address, size)]
+        self._add_overhead(address, size - requested)
+        if requested in _USUAL_WORKSPACES and _MAY_USE_CUBLAS.fullmatch(event.operator):
+            return [
+                notes.CUBLAS_WORKSPACE.format(operator=event.operator),
+                Allocate(*address, requested),
+            ]
+        return [Allocate(*address, requested)]
+
+    def _add_overhead(self, address: Address, overhead: int) -> None:
+        self._overhead_of[address] = overhead
+        self._overhead[address[0]] += overhead
+
+
+class _MemoryEvent(NamedTuple):
+    """An allocation or a free, with the innermost operator around it."""
+
+    time: int
+    fields: EventFields
+    operator: str
+    is_result: bool
+
+
+def _memory_events_in(roots: Sequence[ProfilerEvent]) -> Iterator[_MemoryEvent]:
+    waiting = [("", False, roots)]
+    while waiting:
+        operator, result_is_next, items = waiting.pop()
+        for item in items:
+            if (name := item.name) != profiler.ALLOCATION_NAME:
+                makes_result = bool(_MAKES_RESULT.fullmatch(name))
+                comes_next = makes_result and "out" not in item.overload_name
+                waiting.append((name, comes_next, item.children))
+            elif (fields := item.extra_fields).device.type == "cuda":
+                yield _MemoryEvent(item.start_time_ns, fields, operator, result_is_next)
+                result_is_next &= fields.alloc_size < 0
+
+
+def _address_of(fields: EventFields) -> Address:
+    return str(fields.device), fields.ptr
+
+
+def read_blocks(snapshot: Mapping[str, Any]) -> AllocatorSnapshot:
+    blocks, reserved = {}, Counter[str]()
+    for segment in snapshot["segments"]:
+        device = f"cuda:{segment['device']}"
+        reserved[device] += segment["total_size"]
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                blocks[device, block["address"]] = SnapshotBlock(
+                    block["size"], block["requested_size"]
+                )
+    return AllocatorSnapshot(blocks, reserved)
+
+
+def read_requests(snapshot: Mapping[str, Any]) -> dict[Address, list[int]]:
+    requests = defaultdict(list)
+    for index, trace in enumerate(snapshot["device_traces"]):
+        for entry in trace:
+            if entry["action"] == "alloc":
+                requests[f"cuda:{index}", entry["addr"]].append(entry["size"])
+    return requests

@@ -1,0 +1,40 @@
+"""The protocol that a device type implements, so that its memory can be recorded."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from pytest_torchmem.events import Event
+from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
+
+
+class Device(Protocol):
+    """Turns what one type of device's allocator tells the profiler into events.
+
+    To add a type, subclass this and list it in `DEVICE_TYPES`. Only `events_of` must be written.
+    It and `opening_events` are about the chunk that was last given to `stop`.
+    """
+
+    has_events: bool = True
+    """Whether the device was initialized during that chunk."""
+
+    def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
+        """For an allocation or a free that the profiler recorded."""
+
+    def opening_events(self, name: str) -> Sequence[Event]:
+        """What a chunk must start with if its block uses this accelerator, such as "cuda:0"."""
+        return ()
+
+    def start(self) -> None:
+        """The profiler has started a chunk."""
+        return
+
+    def stop(self, results: ProfilerResults) -> None:
+        """The profiler has stopped. Raises `MeasurementError` if the chunk cannot be read."""
+        return
+
+    def synchronize(self) -> None:
+        """Waits for running kernels, so that their times are in the profiler's results."""
+        return
+
+    def after_fork(self) -> None:
+        return

@@ -1,0 +1,1 @@
+"""Recording the collectives of torch.distributed."""

@@ -1,0 +1,140 @@
+"""Keeps gloo's threads from deciding when a tensor is freed.
+
+A worker wakes the caller first and lets go of the collective's tensors afterwards. If the caller
+drops one in between, it is freed on the worker's thread, later and unseen.
+"""
+
+import os
+import threading
+import time
+import weakref
+from functools import partial
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from pytest_torchmem.recording.tracing.call_dispatch import OnReturn
+from pytest_torchmem.recording.tracing.frame_locals import call_arguments, first_argument
+from pytest_torchmem.recording.tracking.containers import tensors_in
+from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
+from pytest_torchmem.torch_compat.dispatcher import operator_name
+from pytest_torchmem.torch_compat.distributed import (
+    FUNCTIONAL_HOLDING_INPUTS,
+    FUNCTIONAL_WAIT,
+    GLOO_THREAD_NAME,
+)
+from pytest_torchmem.torch_compat.modes import never_compile
+from pytest_torchmem.torch_compat.tensors import unwrap
+
+_THREADS = Path("/proc/self/task")
+CAN_BE_WATCHED = _THREADS.is_dir()
+_TIMEOUT, _POLL_INTERVAL = 2.0, 0.0001  # Seconds.
+
+
+class GlooThreads:
+    """Finds gloo's worker threads in /proc, and waits until they have dropped their tensors."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, bytes] = {}
+        self._inputs: dict[int, list[torch.UntypedStorage]] = {}
+        self._weak_references: dict[int, object] = {}
+        self.freed_unseen = False
+
+    def find(self) -> set[str]:
+        """The threads that may be workers."""
+        names = {thread: self._name_of(thread) for thread in os.listdir(_THREADS)}
+        named = {thread for thread, name in names.items() if name == GLOO_THREAD_NAME}
+        if named or not (in_process_group() and "gloo" in torch.distributed.get_backend_config()):
+            return named
+        # Older torch gives them no name, so they have the process's.
+        inherited = _status(str(os.getpid()))[0]
+        pythons = {str(thread.native_id) for thread in threading.enumerate()}
+        return {thread for thread, name in names.items() if name == inherited} - pythons
+
+    def wait_until_idle(self) -> None:
+        """A worker that waits for another rank is asleep too, so this cannot deadlock."""
+        if not CAN_BE_WATCHED:
+            return
+        for thread in self.find() - {str(threading.get_native_id())}:
+            deadline = time.monotonic() + _TIMEOUT
+            # Reading releases the GIL, so a worker that needs it shows as running.
+            while (status := _status(thread))[1] in (b"R", b"D"):
+                if time.monotonic() > deadline:
+                    if status[0] != GLOO_THREAD_NAME:
+                        self._names[thread] = b"not gloo's, as it never sleeps"
+                    break
+                time.sleep(_POLL_INTERVAL)
+
+    def on_operator(self, frame: FrameType) -> OnReturn | None:
+        """A functional collective may be the last to hold its input, until it is waited for.
+
+        We hold the input just as long, so that it is this thread which frees it.
+        """
+        if not in_process_group():
+            return None
+        name = operator_name(first_argument(frame)) or ""
+        if name == FUNCTIONAL_WAIT:
+            awaited = [storage.data_ptr() for storage in _storages(call_arguments(frame))]
+            return lambda value: self._drop_inputs(awaited)
+        if name.startswith(FUNCTIONAL_HOLDING_INPUTS):
+            inputs = _storages(call_arguments(frame)[0])
+            return lambda value: self._inputs.update(
+                {output.data_ptr(): inputs for output in _storages(value)}
+            )
+        return None
+
+    def watch(self, arguments: object) -> None:
+        """Notices if a collective's tensor is freed on another thread: waiting cannot help."""
+        ours = threading.get_ident()
+
+        @never_compile
+        def on_death(key: int, _reference: object) -> None:
+            self._weak_references.pop(key, None)
+            self.freed_unseen |= threading.get_ident() != ours
+
+        for storage in _storages(arguments):
+            self._weak_references[id(storage)] = weakref.ref(
+                storage, partial(on_death, id(storage))
+            )
+
+    def close(self) -> None:
+        self._weak_references.clear()
+        self._inputs.clear()
+
+    def _drop_inputs(self, awaited: list[int]) -> None:
+        self.wait_until_idle()
+        for address in awaited:
+            self._inputs.pop(address, None)
+
+    def _name_of(self, thread: str) -> bytes:
+        if thread in self._names:
+            return self._names[thread]
+        name, state = _status(thread)
+        # A thread that has yet to run has not named itself.
+        if state == b"S":
+            self._names[thread] = name
+        return name
+
+
+def in_process_group() -> bool:
+    # Not by way of torch.distributed, which tests mock.
+    return torch.distributed.is_available() and torch.distributed.distributed_c10d.is_initialized()
+
+
+def _status(thread: str) -> tuple[bytes, bytes]:
+    """A thread's name and state; both empty once it has ended."""
+    try:
+        head, _, rest = (_THREADS / thread / "stat").read_bytes().rpartition(b") ")
+    except OSError:
+        return b"", b""
+    return head.partition(b"(")[2], rest[:1]
+
+
+def _storages(value: object) -> list[torch.UntypedStorage]:
+    tensors = (unwrap(tensor) for tensor in tensors_in(value))
+    return [
+        t.untyped_storage()
+        for t in tensors
+        if type(t) in PLAIN_TYPES and t.is_cpu and t.layout is torch.strided
+    ]

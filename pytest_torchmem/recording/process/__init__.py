@@ -1,0 +1,1 @@
+"""The memory of the whole process, tensors or not, and Python's garbage collector."""

@@ -1,0 +1,1 @@
+"""Records real tensors with torch's profiler, and translates its results into events."""

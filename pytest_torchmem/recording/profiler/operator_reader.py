@@ -1,0 +1,97 @@
+"""Translates one of the profiler's operators into the events that start it."""
+
+import re
+from collections.abc import Callable, Container, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+
+from pytest_torchmem import notes
+from pytest_torchmem.events import Arguments, BackwardNode, Event, Operator
+from pytest_torchmem.recording.devices.supported import device_name
+from pytest_torchmem.recording.distributed.collectives import NAMESPACE, Collectives
+from pytest_torchmem.torch_compat import profiler
+from pytest_torchmem.torch_compat.dispatcher import bind_to_schema
+from pytest_torchmem.torch_compat.profiler import FlatEvent, ProfilerEvent, TensorMetadata
+from pytest_torchmem.torch_compat.tensors import DENSE_LAYOUTS
+
+_is_compressed = cache(re.compile(r"sparse_(csr|csc|bsr|bsc|compressed)").search)
+
+
+class OperatorReader:
+    """Reads as little of each operator as the FLOP rules need, since every read is slow."""
+
+    def __init__(
+        self,
+        needs_shapes: Callable[[str], bool] | None,
+        user_rules: Container[Hashable],
+        collectives: Collectives,
+    ) -> None:
+        self._with_shapes = needs_shapes is not None
+        self._needs_shapes = cache(needs_shapes or (lambda name: False))
+        self._user_rules = user_rules
+        self._collectives = collectives
+        self.by_name_only = cache(self._by_name_only)
+
+    def _by_name_only(self, name: str) -> Operator | None:
+        """The event for a built-in operator whose arguments are not needed, otherwise ``None``."""
+        if name.startswith("aten::") and not (self._needs_shapes(name) or _is_compressed(name)):
+            return Operator(name)
+        return None
+
+    def start_of(
+        self, name: str, item: ProfilerEvent, flat_events: Callable[[], dict[int, FlatEvent]]
+    ) -> list[Event]:
+        fields = item.extra_fields
+        # An event of the other scope only repeats the backward node around it.
+        if fields.scope != profiler.OPERATOR_SCOPE:
+            return []
+        if name.startswith(profiler.NODE_PREFIX):
+            name, sequence = name.removeprefix(profiler.NODE_PREFIX), fields.sequence_number
+            if sequence < 0 and name != profiler.LEAF_NODE:
+                sequence = _sequence_behind_hooks(name, item)
+            return [BackwardNode(name, sequence)]
+        if name.startswith(NAMESPACE):
+            return list(self._collectives.start_of(name, fields.inputs))
+        arguments = None
+        if self._needs_shapes(name):
+            values = fields.inputs
+            # The tree leaves out lists of numbers. Fetching them costs, so only where they count.
+            if "conv" in name or "rnn_backward" in name or name in self._user_rules:
+                lists = flat_events()[item.correlation_id].concrete_inputs()
+                values = [b if a is None else a for a, b in zip(values, lists, strict=True)]
+            arguments = self._arguments(name, item.overload_name, values)
+        start: list[Event] = [Operator(name, fields.sequence_number, arguments)]
+        if self._with_shapes and _is_compressed(name):
+            start.append(notes.KEPT_ALIVE)
+        return start
+
+    def _arguments(self, name: str, overload: str, values: list[object]) -> Arguments:
+        tensors: list[TensorMetadata] = []
+        positional = tuple(_as_shapes(values, tensors))
+        keywords: dict[str, Any] = {}
+        if name in self._user_rules:
+            positional, keywords = bind_to_schema(name, overload or "default", positional, {})
+        device = device_name(tensors[0].device) if tensors else "cpu"
+        in_place = name.endswith(("_", "_inplace")) or "out" in overload
+        return Arguments(
+            positional,
+            keywords,
+            device,
+            sparse=any(tensor.layout not in DENSE_LAYOUTS for tensor in tensors),
+            needs_output=not in_place and device != "meta",
+        )
+
+
+def _sequence_behind_hooks(name: str, node: ProfilerEvent) -> int:
+    """The profiler copies a node's number from the call inside, unless a hook's work came first."""
+    calls = (child for child in node.children if child.name == name)
+    return next((call.extra_fields.sequence_number for call in calls), -1)
+
+
+def _as_shapes(value: object, tensors: list[TensorMetadata]) -> Any:
+    if type(value) is TensorMetadata:
+        tensors.append(value)
+        return torch.Size(value.sizes)
+    return [_as_shapes(part, tensors) for part in value] if type(value) is list else value

@@ -1,0 +1,85 @@
+"""What a frame is: user code, one of torch's traced functions, or neither."""
+
+import os
+import sysconfig
+from types import FrameType
+
+from torch.autograd.profiler import emit_itt, emit_nvtx
+
+from pytest_torchmem.recording.tracing.tracer import running_frames
+from pytest_torchmem.torch_compat.autograd import in_backward, saved_tensor_hooks_active
+from pytest_torchmem.torch_compat.traced_functions import (
+    PLAIN_CALLERS,
+    RECORD_RANGE,
+    TRACED_FUNCTIONS,
+    TracedFunction,
+)
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_NEVER_USER_CODE = {"torch", "pytest_torchmem"}
+_TORCH_GLOBALS = {"torch", "nn", "Tensor"}
+_BY_NAME = TRACED_FUNCTIONS | {
+    ("threading", "start"): TracedFunction.THREAD_START,
+    ("concurrent.futures.thread", "submit"): TracedFunction.THREAD_START,
+    ("multiprocessing.pool", "_check_running"): TracedFunction.THREAD_START,
+}
+_BY_CODE = {
+    emitter.__enter__.__code__: TracedFunction.PROFILER_START for emitter in (emit_itt, emit_nvtx)
+}
+_PLAIN_DUNDERS = {"__call__", "__enter__", "__exit__", "__init__", "__iter__", "__next__"}
+
+
+def module_name(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def traced_function_of(frame: FrameType) -> TracedFunction | None:
+    code = frame.f_code
+    return _BY_NAME.get((module_name(frame), code.co_name)) or _BY_CODE.get(code)
+
+
+def is_user_code(frame: FrameType) -> bool:
+    """Whether this frame's lines are worth naming.
+
+    An installed library counts only where it uses torch, so that a model from transformers is
+    explained by its own lines while the lines of sympy or a tokenizer are not traced.
+    """
+    filename = frame.f_code.co_filename
+    package = module_name(frame).partition(".")[0]
+    # A named tuple's constructor is generated code, and our own events are such tuples.
+    if package in _NEVER_USER_CODE or package.startswith("namedtuple_"):
+        return False
+    if f"-packages{os.sep}" in filename:
+        return not _TORCH_GLOBALS.isdisjoint(frame.f_globals)
+    return not filename.startswith((_STANDARD_LIBRARY, "<frozen ", "<eval_with_key>"))
+
+
+def called_by_autograd(frame: FrameType) -> bool:
+    """Whether this is a hook. The engine is C++, so its caller seems to be the hook's."""
+    return frame.f_back is not None and module_name(frame.f_back) == "torch.autograd.graph"
+
+
+def loops_over_parameters(frame: FrameType) -> bool:
+    """torch's optimizers run many operators between one line of user code and the next."""
+    return module_name(frame).startswith("torch.optim.")
+
+
+def outside_operators(frame: FrameType | None) -> bool:
+    """Whether it is certain that no operator is running beneath this frame.
+
+    An operator writes its end time into the profiler session in which it began. If the profiler was
+    restarted meanwhile, that is a write to freed memory, so the answer is no unless we are sure.
+    """
+    if in_backward() or saved_tensor_hooks_active():
+        return False
+    for caller in running_frames(frame):
+        module, code = module_name(caller), caller.f_code
+        if module.startswith("torch.") and not module.startswith(PLAIN_CALLERS):
+            return False
+        # Such as __torch_dispatch__ and __del__, which C++ calls with no torch frame between.
+        is_callback = code.co_name.startswith("__") and code.co_name.endswith("__")
+        if is_callback and code.co_name not in _PLAIN_DUNDERS:
+            return False
+        if RECORD_RANGE in code.co_names:
+            return False
+    return True

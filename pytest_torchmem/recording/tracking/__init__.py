@@ -1,0 +1,1 @@
+"""Which storages belong to the weights, buffers, gradients and optimizer state."""

@@ -1,0 +1,147 @@
+"""The Markdown report, for a pull request's comment or a CI step's summary.
+
+Users' text only ever stands in code. Backslashes would stop Markdown, but not GitHub's mentions,
+issue links and emoji.
+"""
+
+import html
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pytest_torchmem.checks.comparison import Status, is_flop_part
+from pytest_torchmem.notes import with_code
+from pytest_torchmem.reports.breakdowns import (
+    Table,
+    changed_figures,
+    edit_lines,
+    layer_table,
+    line_table,
+)
+from pytest_torchmem.reports.contents import Report, ReportItem
+from pytest_torchmem.reports.truncation import Section, truncate
+from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of
+from pytest_torchmem.text.tables import printable, shorten, table
+
+# GitHub's limit is 65,536 characters. Bytes are never fewer, and a bot may add a line of its own.
+_MOST_BYTES = 65_000
+_ROWS = 6
+_LONGEST_NAME = 160
+_LONGEST_NOTE = 600
+_NAMED_PER_NOTE = 3
+_HEADER = "| Status | Test | Figure | Baseline | Now | Change |\n|---|---|---|--:|--:|--:|\n"
+
+
+def render(report: Report) -> str:
+    moved = [record for record in report.records if record.status <= Status.IMPROVED]
+    rest = [record for record in report.records if record.status > Status.IMPROVED]
+    opening = f"## torchmem: {report.counts_text}\n\n"
+    if report.warning:
+        opening += f"**{report.warning}**\n\n"
+    advice = re.sub(r"--[\w-]+|memory_budget", r"`\g<0>`", report.advice)
+    closing_lines = [shorten(line, _LONGEST_NOTE) + "\n" for line in report.closing_lines]
+    fence = _backticks_for("".join(closing_lines), 3)
+    # A short table is left open, unless it would distract from a change.
+    folded = bool(moved) or len(rest) > 2 * _ROWS
+    others = f"{len(rest)} {'other ' * bool(moved)}measurement{'s' * (len(rest) != 1)}"
+    sections = [
+        Section("changed measurements", _HEADER, list(map(_rows, moved)), f"\n{advice}\n\n"),
+        Section("breakdowns by layer", "", [text for r in moved if (text := _layers(r))], ""),
+        Section(
+            "other measurements",
+            f"<details><summary>{others}</summary>\n\n" * folded + _HEADER,
+            list(map(_rows, rest)),
+            "\n" + "</details>\n\n" * folded,
+            dispensable=True,
+        ),
+        Section("notes", "Notes:\n\n", _notes(report.records), "\n"),
+        Section("closing lines", f"{fence}text\n", closing_lines, f"{fence}\n\n"),
+    ]
+    return truncate(opening, sections, _MOST_BYTES).rstrip() + "\n"
+
+
+def _rows(record: ReportItem) -> str:
+    name = _code(record.label, _LONGEST_NAME)
+    if record.device != "cpu":
+        name += f" on {_code(record.device, _LONGEST_NAME)}"
+    if not (record.passed or record.status.is_bad):
+        name += " (the test did not pass)"
+    rows: list[str] = []
+    for finding in record.findings:
+        if not is_flop_part(finding, record.findings):
+            figure, *amounts = cells_of(finding)
+            status = STATUS_WORDS[finding.status]
+            cells = [
+                f"**{status}**" if finding.status.is_bad else status,
+                "" if rows else name.replace("|", r"\|"),
+                figure + " (predicted)" * record.predicted,
+                *amounts,
+            ]
+            # Otherwise a narrow column parts a number from its unit.
+            cells[3:] = [cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells[3:]]
+            rows.append(f"| {' | '.join(cells)} |\n")
+    return "".join(rows)
+
+
+def _layers(record: ReportItem) -> str:
+    details, predicted = record.details, " (predicted)" * record.predicted
+    over = [f.figure for f in record.findings if f.status is Status.OVER_BUDGET]
+    moved = {f.figure for f in record.findings if f.status in (Status.REGRESSED, Status.IMPROVED)}
+    breakdowns = [
+        (f"{figure}{predicted}, over budget", figure, details.largest[figure], False)
+        for figure in over
+        if figure in details.largest
+    ]
+    for figures in changed_figures(details):
+        if moved.intersection(figures):
+            title = f"change in {' and '.join(figures)}{predicted}"
+            breakdowns.append((title, figures[0], details.changes[figures[0]], True))
+    paragraphs = []
+    for title, figure, breakdown, compared in breakdowns:
+        layers = layer_table(figure, breakdown, _ROWS, compared=compared)
+        lines = line_table(figure, breakdown, _ROWS)
+        paragraphs += [[title], _table_lines(layers), _table_lines(lines)]
+    paragraphs.append(list(map(printable, edit_lines(details, _ROWS))))
+    text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    if not text:
+        return ""
+    name, fence = (
+        html.escape(shorten(printable(record.label), _LONGEST_NAME)),
+        _backticks_for(text, 3),
+    )
+    return (
+        f"<details><summary>Layers and lines of <code>{name}</code></summary>\n\n"
+        f"{fence}text\n{text}\n{fence}\n\n</details>\n\n"
+    )
+
+
+def _table_lines(cells: Table) -> list[str]:
+    lines = table(cells.rows, cells.align, cells.headers) if cells.rows else []
+    return [f"  {line}" for line in lines + [f"and {cells.more} more"] * bool(cells.more)]
+
+
+def _notes(records: Sequence[ReportItem]) -> list[str]:
+    """Each note once, with the measurements that it is about."""
+    about: dict[str, list[str]] = defaultdict(list)
+    for record in records:
+        for note in record.details.notes:
+            about[with_code(note)].append(record.label)
+    items = []
+    for text, labels in about.items():
+        who = ", ".join(_code(label, _LONGEST_NAME) for label in labels[:_NAMED_PER_NOTE])
+        if more := len(labels[_NAMED_PER_NOTE:]):
+            who += f" and {more} more"
+        items.append(f"- On {who}: {_code(text, _LONGEST_NOTE)}\n")
+    return items
+
+
+def _code(text: str, width: int) -> str:
+    text = shorten(printable(text), width)
+    ticks = _backticks_for(text, 1)
+    # Markdown takes one space off each end, which keeps the text's own backticks and spaces apart.
+    space = " " if text != text.strip("` ") else ""
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
+def _backticks_for(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

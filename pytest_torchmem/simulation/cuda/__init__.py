@@ -1,1 +1,0 @@
-"""What torch does on CUDA and not on the CPU."""

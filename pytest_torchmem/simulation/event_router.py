@@ -1,0 +1,78 @@
+"""Passes a simulation's events through the GPU's allocator, and on to the running recorders."""
+
+import gc
+
+import torch
+
+from pytest_torchmem import notes
+from pytest_torchmem.events import Event, Free, Storage
+from pytest_torchmem.simulation.fake.call_stack import running_line
+from pytest_torchmem.simulation.fake.event_log import EventLog
+from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
+from pytest_torchmem.torch_compat.autograd import in_backward
+
+
+class EventRouter:
+    """Events wait in ``log`` until a `flush` copies them to each recorder's list in ``queues``."""
+
+    def __init__(self, gpu: SimulatedGpu) -> None:
+        self.gpu = gpu
+        self.log = EventLog()
+        self.queues: dict[object, list[Event]] = {}
+        self._lasting_notes = [notes.PREDICTED if gpu.is_cuda else notes.PREDICTED_CPU]
+        """Those that hold for every later measurement."""
+        self._reusable: tuple[Free, int] | None = None
+
+    def emit(self, *events: Event) -> None:
+        if self._reusable and events == (self._reusable[0],) and type(events[0]) is Free:
+            self.log.events.insert(self._reusable[1], events[0])
+            self._reusable = None
+        else:
+            self.log.emit(*events)
+
+    def may_reuse(self, storage: Storage) -> None:
+        """Imitates an in-place operator: its free, if before the next `flush`, moves to here."""
+        self._reusable = Free(storage.device, storage.address), len(self.log.events)
+
+    @property
+    def awaits_reuse(self) -> bool:
+        return self._reusable is not None
+
+    def check_device_index(self, device: torch.device) -> None:
+        if device.type == "cuda" and device.index:
+            self.emit(notes.SEVERAL_GPUS)
+
+    def note_offloading(self) -> None:
+        if self.gpu.is_cuda:
+            self.emit(notes.OFFLOADING)
+
+    def flush(self, operator: str = "", *, computes: bool = False) -> None:
+        """``operator`` has just run, and ``computes`` if only a step would run it."""
+        self._reusable = None
+        waiting, self.log.events = self.log.events, []
+        events = [*self.gpu.replay(waiting), *self.gpu.state_if_changed()]
+        for queue in self.queues.values():
+            queue += events
+        out_of_memory = self.gpu.out_of_memory
+        if out_of_memory and not out_of_memory.operator:
+            out_of_memory.operator, out_of_memory.line = operator or "an allocation", running_line()
+            out_of_memory.in_setup = not (self.queues or computes or in_backward())
+
+    def end_setup(self) -> None:
+        """A step is about to run. A model too large to be built on the GPU may still fit on it."""
+        self.flush()
+        if self.gpu.out_of_memory and self.gpu.out_of_memory.in_setup:
+            gc.collect()
+            self.flush()
+            self.gpu.copy_from_host()
+            if out_of_memory := self.gpu.out_of_memory:
+                out_of_memory.operator, out_of_memory.in_setup = (
+                    "copying what was set up to the GPU",
+                    False,
+                )
+            else:
+                self._lasting_notes.append(notes.SETUP_ON_HOST)
+
+    def opening_events(self) -> list[Event]:
+        """What a recorder that starts now must know."""
+        return [*self.gpu.state(), *self._lasting_notes]

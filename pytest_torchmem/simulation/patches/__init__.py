@@ -1,0 +1,1 @@
+"""What ``simulate`` replaces in torch and in other libraries, for the length of its block."""

@@ -1,0 +1,1 @@
+"""What code gets when it reads a value from a fake tensor."""

@@ -1,0 +1,1 @@
+"""Text that people type or read: units, tables, and suggestions for typos."""

@@ -1,0 +1,37 @@
+"""The state of the autograd engine."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+_C: Any = torch._C
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def saved_tensor_hooks_active() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def latest_sequence() -> int:
+    """The sequence number of the last node that autograd made."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+class RunningNode(NamedTuple):
+    """The node of the autograd graph that the engine is executing."""
+
+    backward_pass: int
+    name: str
+    sequence: int
+
+
+def running_node() -> RunningNode | None:
+    node = _C._current_autograd_node()
+    if node is None:
+        return None
+    # AccumulateGrad nodes belong to no operator, and have the largest possible number.
+    sequence = node._sequence_nr()
+    return RunningNode(_C._current_graph_task_id(), node.name(), -1 if sequence >> 63 else sequence)

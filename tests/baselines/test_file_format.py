@@ -1,0 +1,96 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from pytest_torchmem.baselines.entries import Entry, EntryKey, LayerEntry
+from pytest_torchmem.baselines.file_format import BaselineFile, dumps, loads
+from pytest_torchmem.errors import BaselineError
+from tests.checks.samples import entry, key
+
+# Users have files like this in their repositories. It must never be edited or regenerated.
+TEXT = (Path(__file__).parent / "format_1.json").read_text(encoding="utf-8")
+
+
+def test_a_file_of_version_1_opens_whole():
+    test = "TestNet::test_step[a::b]"
+    sizes = ["weights", "buffers", "gradients", "optimizer", "activations", "peak", "retained"]
+    figures = {name: n for n, name in enumerate(sizes, start=1)} | {"leak": 8, "communication": 13}
+    figures |= {"flops_forward": 9, "flops_backward": 10, "flops_optimizer": 11, "flops": 30}
+    settings = {"dtype": "float32", "eps": 1e-5, "frozen": True, "stride": [2, 2]}
+    layers = {
+        "": LayerEntry("Net", {}, {"calls": 1, "peak": 6}),
+        "stem": LayerEntry("Conv2d", settings, {"leak": -2}),
+    }
+    environment = {"platform": "linux-x86_64", "torch": "2.13.0+cpu"}
+    assert loads(TEXT) == BaselineFile(
+        {
+            EntryKey(test, "step", "cpu"): Entry(figures, layers, environment),
+            EntryKey(test, "step", "simulated:a100-80gb"): Entry({"peak": 512}, {}, {}),
+            EntryKey("test_unmarked", "step", "cuda"): Entry(
+                {"peak": 1024}, {}, {}, automatic=True
+            ),
+        },
+        "tests/test_net.py",
+    )
+
+
+def test_it_is_written_back_the_same_in_any_order():
+    entries, test_file = loads(TEXT)
+    assert dumps(BaselineFile(dict(reversed(entries.items())), test_file)) == TEXT
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        json.dumps(json.loads(TEXT, object_pairs_hook=lambda p: dict(p[::-1])), indent="\t"),
+    ],
+    ids=["bom", "utf-16", "crlf", "tabs-and-other-order"],
+)
+def test_however_it_was_saved_it_reads_the_same(data):
+    assert loads(data) == loads(TEXT)
+
+
+def test_any_name_survives():
+    contents = BaselineFile({key('test["\\\n\ud800é]', "a b"): entry()})
+    assert loads(dumps(contents).encode()) == contents
+
+
+PEAK = "test_unmarked > step > cuda > peak should be"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('  "tests"', '<<<<<<< HEAD\n  "tests"', "line 4: an unresolved merge conflict. Mend"),
+        ('"tests": {', '"tests" {', "line 4: not JSON"),
+        (TEXT, "", "line 1: not JSON"),
+        (TEXT, "[1]", "the file should be an object, but is a list"),
+        (
+            '_version": 1',
+            '_version": 2, "new": 1',
+            "version 2, and this release reads up to 1. Upg",
+        ),
+        ('_version": 1', '_version": "1"', 'format_version should be 1, but is "1"'),
+        ("1024", '"1 KiB"', f'{PEAK} a whole number, 0 or more, but is "1 KiB"'),
+        ("1024", "-1", f"{PEAK} a whole number"),
+        ("1024", "NaN", f"{PEAK} a whole number"),
+        ("1024", "true", f"{PEAK} a whole number"),
+        ("1024", "9" * 400, f"{PEAK} at most"),
+        ('"peak": 1024', '"paek": 1024', "unknown key 'paek'. Did you mean 'peak'?"),
+        ('"peak": 1024', '"peak": 1, "peak": 2', "'peak' appears twice"),
+        ('"peak": 1024', "", "should be at least one figure"),
+        ('"class": "Net", ', "", "layer '' > class should be a text, but is missing"),
+        ('"automatic": true', '"automatic": "yes"', "automatic should be true or false"),
+        ("[2, 2]", "[" * (33 - 8) + "]" * (33 - 8), "deeper than the limit of 32 levels"),
+        (TEXT, "[" * 10**6, "deeper than the limit of 32 levels"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_damage_is_named_with_its_place(old, new, message):
+    with pytest.raises(BaselineError, match=re.escape(message)):
+        loads(TEXT.replace(old, new))

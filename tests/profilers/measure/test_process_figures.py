@@ -1,0 +1,45 @@
+"""``rss`` and ``gpu_process``: memory that need not be a tensor."""
+
+import numpy
+import pytest
+
+from pytest_torchmem import measure
+from pytest_torchmem.measurement import MeasureOptions
+from pytest_torchmem.profilers.measure import measure_block, measure_series
+from tests.support.nvml import Driver, without_driver
+from tests.support.sizes import MiB
+
+ARRAY = 64 * MiB
+AS_UNDER_A_BUDGET = MeasureOptions(precise_rss=True)
+
+
+def test_an_array_counts_even_if_the_block_releases_it():
+    with measure_block(AS_UNDER_A_BUDGET, (), None, flops=True) as step:
+        array = numpy.ones(ARRAY // 8)
+        del array
+    assert (step.rss, step.peak) == (pytest.approx(ARRAY, abs=4 * MiB), 0)
+
+
+def test_a_steady_step_has_its_own_growth_only():
+    history = []
+
+    def step():
+        history.append(numpy.ones(ARRAY // 8))
+
+    result = measure_series(AS_UNDER_A_BUDGET, step, [], None, warmup=1, steps=3, flops=True)
+    assert result.rss == pytest.approx(ARRAY, abs=4 * MiB)
+
+
+@pytest.mark.parametrize(("tells_processes", "expected"), [(True, 120), (False, None)])
+def test_gpu_process_is_this_process_on_all_gpus(monkeypatch, tells_processes, expected):
+    driver = Driver(monkeypatch, tells_processes=tells_processes)
+    with measure() as step:
+        driver.own[:], driver.others[0] = [100, 20], 9000
+    assert (step.gpu_process, driver.sessions) == (expected, 0)
+
+
+def test_without_a_driver_it_does_not_apply(monkeypatch):
+    without_driver(monkeypatch)
+    with measure() as step:
+        pass
+    assert step.gpu_process is None

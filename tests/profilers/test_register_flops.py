@@ -1,0 +1,129 @@
+"""``register_flops``."""
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_torchmem import MeasurementError, measure, register_flops
+from pytest_torchmem.profilers.register_flops import temporary_rule_for
+from tests.support.sizes import F32
+
+
+@torch.library.custom_op("torchmem_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor, repeats: int = 2, mode: str = "fast") -> torch.Tensor:
+    return torch.cat([x] * repeats)
+
+
+opaque.register_autograd(lambda ctx, gradient: (gradient[:4] * 1, None, None))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x @ x.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient @ ctx.saved_tensors[0]
+
+
+class SquareWithSetup(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x @ x.T
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    backward = Square.backward
+
+
+def gram(x, *, scale=3):
+    return x @ x.T * scale
+
+
+@pytest.fixture
+def x():
+    return torch.ones(4, 8, requires_grad=True)
+
+
+def test_a_custom_operator_without_a_rule_is_named_and_its_memory_counts(x):
+    with measure() as step:
+        opaque(x)
+    assert step.uncounted == ("torchmem_tests::opaque",)
+    assert step.peak == 2 * 4 * 8 * F32
+    assert "register_flops" in step.notes[0]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        opaque,
+        torch.ops.torchmem_tests.opaque,
+        torch.ops.torchmem_tests.opaque.default,
+        "torchmem_tests::opaque",
+    ],
+)
+def test_an_operators_rule_gets_shapes_and_defaults(x, target):
+    with temporary_rule_for(target):
+        register_flops(target)(lambda x, repeats, mode: (x.numel() * repeats, len(mode)))
+        with measure() as step:
+            opaque(x, repeats=3).sum().backward()
+    assert (step.flops_forward, step.flops_backward, step.uncounted) == (4 * 8 * 3, len("fast"), ())
+
+
+@pytest.mark.parametrize(
+    ("target", "call"),
+    [(gram, gram), (Square, Square.apply), (SquareWithSetup.apply, SquareWithSetup.apply)],
+)
+@pytest.mark.parametrize(("result", "backward"), [((7, 11), 11), (7, None)])
+def test_a_rule_replaces_what_runs_inside(x, target, call, result, backward):
+    with temporary_rule_for(target):
+        register_flops(target)(lambda x, **settings: result)
+        with measure() as step:
+            call(x).sum().backward()
+    as_run = (2 if target is gram else 1) * 2 * 4 * 4 * 8
+    assert (step.flops_forward, step.flops_backward) == (7, backward or as_run)
+
+
+def test_a_rules_backward_figure_holds_with_a_hook_on_the_result(x):
+    with temporary_rule_for(Square):
+        register_flops(Square)(lambda x: (7, 11))
+        with measure() as step:
+            y = Square.apply(x)
+            y.register_hook(torch.neg)
+            y.sum().backward()
+    assert step.flops_backward == 11
+
+
+def test_a_rule_for_a_forward_method_is_charged_to_its_layer(x):
+    model = nn.Sequential(nn.Softmax(1))
+    with temporary_rule_for(nn.Softmax.forward):
+        register_flops(nn.Softmax.forward)(lambda self, shape: 5 * shape[self.dim])
+        with measure() as step:
+            model(x)
+    assert step.layers["0"].flops == 5 * 8
+
+
+def test_a_rule_for_one_of_torchs_operators(x):
+    with temporary_rule_for(torch.cumsum):
+        register_flops(torch.cumsum)(lambda shape, dim, **settings: shape[dim])
+        with measure() as step:
+            x.cumsum(1)
+    assert step.flops == 8
+
+
+@pytest.mark.parametrize("rule", [lambda: 1, lambda x, scale: -1, lambda x, scale: "many"])
+def test_a_broken_rule_is_an_error_that_names_it(x, rule):
+    with temporary_rule_for(gram):
+        register_flops(gram)(rule)
+        with pytest.raises(MeasurementError, match="FLOP rule for gram"), measure():
+            gram(x)
+
+
+@pytest.mark.parametrize("target", ["mylib::missing", "mm", nn.Linear, 3])
+def test_a_target_that_can_have_no_rule(target):
+    with pytest.raises((TypeError, ValueError), match=r"no operator|cannot register"):
+        register_flops(target)
