@@ -4,8 +4,8 @@ docs/contributing.md shows how to add one.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Annotated, Any, Literal
 
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.events import Setting
@@ -30,56 +30,43 @@ class Figure:
     """Tells the user why a measurement may not have it."""
 
 
-_NO_FLOPS = "flops=False switches it off."
-_IN_TOTAL = Figure(part_of="total")
-_IN_FLOPS = Figure(FLOPS, part_of="flops", if_absent=_NO_FLOPS)
-_Maybe: TypeAlias = int | None
+_NEEDS_FLOPS = "flops=False switches it off."
+_NEEDS_PASS = "It takes a backward pass or a module call."
+_NEEDS_COLLECTIVE = "It takes a collective of torch.distributed."
+_NEEDS_CUDA = "It takes a CUDA device, real or simulated."
+_NEEDS_REAL_RUN = "Only a block that really runs has it."
+_NEEDS_DRIVER = "It takes an NVIDIA driver, and a block that really runs."
 
 
 @dataclass(frozen=True, repr=False)
 class Figures:
     """The figures of a `Measurement`, in the order in which they are printed."""
 
-    weights: Annotated[int, _IN_TOTAL]
-    buffers: Annotated[int, _IN_TOTAL]
-    gradients: Annotated[int, _IN_TOTAL]
-    optimizer: Annotated[_Maybe, _IN_TOTAL]
-    activations: Annotated[
-        _Maybe, Figure(part_of="total", if_absent="It takes a backward pass or a module call.")
-    ]
+    weights: Annotated[int, Figure(part_of="total")]
+    buffers: Annotated[int, Figure(part_of="total")]
+    gradients: Annotated[int, Figure(part_of="total")]
+    optimizer: Annotated[int | None, Figure(part_of="total")]
+    activations: Annotated[int | None, Figure(part_of="total", if_absent=_NEEDS_PASS)]
     total: Annotated[int, Figure(in_baselines=False)]
     peak: Annotated[int, Figure()]
-    workspace: Annotated[_Maybe, Figure(in_baselines=False)]
+    workspace: Annotated[int | None, Figure(in_baselines=False)]
     retained: Annotated[int, Figure()]
-    leak: Annotated[_Maybe, Figure(if_absent="Only measure_steps gives it.")]
-    flops: Annotated[_Maybe, Figure(FLOPS, if_absent=_NO_FLOPS)]
-    flops_forward: Annotated[_Maybe, _IN_FLOPS]
-    flops_backward: Annotated[_Maybe, _IN_FLOPS]
-    flops_optimizer: Annotated[_Maybe, _IN_FLOPS]
-    communication: Annotated[
-        _Maybe, Figure(if_absent="It takes a collective of torch.distributed.")
-    ]
+    leak: Annotated[int | None, Figure(if_absent="Only measure_steps gives it.")]
+    flops: Annotated[int | None, Figure(FLOPS, if_absent=_NEEDS_FLOPS)]
+    flops_forward: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
+    flops_backward: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
+    flops_optimizer: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
+    communication: Annotated[int | None, Figure(if_absent=_NEEDS_COLLECTIVE)]
     # On a real GPU, it depends on what ran before.
     reserved: Annotated[
-        _Maybe,
-        Figure(
-            in_baselines="if predicted",
-            explained_by="peak",
-            if_absent="It takes a CUDA device, real or simulated.",
-        ),
+        int | None, Figure(in_baselines="if predicted", explained_by="peak", if_absent=_NEEDS_CUDA)
     ]
-    rss: Annotated[
-        _Maybe,
-        Figure(in_baselines=False, varies=True, if_absent="Only a block that really runs has it."),
-    ]
+    rss: Annotated[int | None, Figure(in_baselines=False, varies=True, if_absent=_NEEDS_REAL_RUN)]
     gpu_process: Annotated[
-        _Maybe,
-        Figure(
-            in_baselines=False,
-            varies=True,
-            if_absent="It takes an NVIDIA driver, and a block that really runs.",
-        ),
+        int | None, Figure(in_baselines=False, varies=True, if_absent=_NEEDS_DRIVER)
     ]
+    # New figures go below, with a default of None, so that old calls of the constructor still work.
+    _: KW_ONLY
 
 
 @dataclass(frozen=True)

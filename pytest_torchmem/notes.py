@@ -41,7 +41,9 @@ OTHER_THREADS = _declare(
     "Measure on the thread that does the work.",
 )
 EXCEPTION = _declare(
-    "exception", "The block raised an exception, so the figures cover only the part that ran."
+    "exception",
+    "The block raised an exception, so the figures cover only the part that ran.",
+    "Catch it inside the block if it is expected.",
 )
 TRACER_REPLACED = _declare(
     "tracer-replaced",
@@ -91,11 +93,13 @@ UNREADABLE_STORAGE = _declare(
 PACKED_WEIGHTS = _declare(
     "packed-weights",
     "Quantized modules keep their weights in packed objects, which are missing from weights.",
+    "Allow for their size when you set a budget.",
 )
 RESIZED_STORAGE = _declare(
     "resized-storage",
     "A tracked storage was resized in place. If it was made before the block, its old memory was "
     "counted for too long, and peak may be too high.",
+    "Make that tensor inside the block.",
 )
 GARBAGE_COLLECTED = _declare(
     "garbage-collected",
@@ -204,8 +208,8 @@ HOST_TENSOR = _declare(
 )
 OFFLOADING = _declare(
     "offloading",
-    "Tensors were moved to the host, but simulate still counts them as GPU memory, so the figures "
-    "may be too high.",
+    "Tensors were moved to the host, but simulate still counts them as GPU memory.",
+    "Treat the figures as an upper bound.",
 )
 SEVERAL_GPUS = _declare(
     "several-gpus",
@@ -215,6 +219,7 @@ SEVERAL_GPUS = _declare(
 COMPILE_SKIPPED = _declare(
     "compile-skipped",
     "simulate ran compiled code eagerly. With real compilation, fused kernels may use less memory.",
+    "Measure on a real GPU for exact figures.",
 )
 MADE_UP_VALUE = _declare(
     "made-up-value",

@@ -15,7 +15,11 @@ from pathlib import Path
 
 import pytest
 
+import pytest_torchmem
+from pytest_torchmem.figures import FIGURES
+from pytest_torchmem.notes import NOTES
 from tests.support.ranks import LOOPBACK
+from tests.test_public_api import FUNCTIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -74,5 +78,35 @@ def test_the_examples_run_and_print_what_the_page_says(page, pytester, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for file, anchor in links:
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def first_column(page, header):
+    """The names in code at the start of each row of the page's tables with this header."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    tables = re.findall(rf"^\| (?:{header}) \|.*\n(?:\|.*\n)+", text, re.M)
+    return re.findall(r"^\| \[?`(.*?)`", "".join(tables), re.M)
+
+
+def test_every_note_has_a_row():
+    assert first_column("notes.md", "Code") == list(NOTES)
+
+
+def test_every_figure_has_a_row():
+    assert first_column("measuring.md", "Figure") == list(FIGURES)
+
+
+def test_the_api_reference_has_every_name_and_signature():
+    functions = [name + arguments for name, arguments in FUNCTIONS.items()]
+    assert sorted(first_column("api.md", "Function")) == sorted(functions)
+    classes = first_column("api.md", "Class|Exception")
+    assert sorted([*classes, *FUNCTIONS]) == sorted(pytest_torchmem.__all__)
