@@ -1,0 +1,123 @@
+"""Compiles the stand-in for the CUDA libraries, once for each build of torch."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from pytest_torchmem.virtual_gpu.installation import (
+    CudaInstallation,
+    find_installation,
+    unavailable,
+)
+
+DRIVER = "libcuda.so.1"
+ALIASES = "aliases"
+"""A folder of empty libraries that bear the sonames of NVIDIA's and lead to the stand-in."""
+
+_PACKAGE = Path(__file__).parent
+_SOURCES = _PACKAGE / "csrc"
+_GENERATORS = ("build.py", "elf.py", "installation.py", "stub_rules.py", "stubs.py")
+_FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fPIC", "-pthread")
+
+
+def build_libraries() -> Path:
+    """Returns the folder in the user's cache that holds the stand-in, and builds it if need be."""
+    installation = find_installation()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+    folder = cache / "pytest-torchmem" / f"virtual-gpu-{_fingerprint(installation)}"
+    if not os.path.isfile(folder / DRIVER):
+        try:
+            _build_once(installation, folder)
+        except OSError as error:
+            raise unavailable(
+                f"needs a cache that it can write to, and {folder.parent} is not one ({error}). "
+                "Set XDG_CACHE_HOME to another folder."
+            ) from error
+    return folder
+
+
+def _fingerprint(installation: CudaInstallation) -> str:
+    # A home folder may be shared by machines with different processors or C libraries.
+    machine = (os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"))
+    digest = hashlib.sha256(repr((installation.versions, machine)).encode())
+    for path in (*sorted(_SOURCES.rglob("*.[ch]")), *(_PACKAGE / name for name in _GENERATORS)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _build_once(installation: CudaInstallation, folder: Path) -> None:
+    # Importing filelock takes longer than loading a cached build.
+    from filelock import FileLock
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if (folder / DRIVER).is_file():
+            return
+        # The rename is atomic, so a process that takes no lock never sees half of a build.
+        with tempfile.TemporaryDirectory(prefix="building-", dir=folder.parent) as scratch:
+            built = Path(scratch, "built")
+            (built / ALIASES).mkdir(parents=True)
+            _compile(installation, built)
+            shutil.rmtree(folder, ignore_errors=True)
+            built.rename(folder)
+
+
+def _compile(installation: CudaInstallation, folder: Path) -> None:
+    from pytest_torchmem.virtual_gpu.elf import exported_functions
+    from pytest_torchmem.virtual_gpu.stub_rules import LIBRARIES
+    from pytest_torchmem.virtual_gpu.stubs import write_stubs
+
+    headers: list[str] = []
+    replaced: list[Path] = []
+    for library in LIBRARIES:
+        missing = [one for one in library.headers if not installation.find(f"include/{one}")]
+        if missing and library.required:
+            raise unavailable(
+                f"needs {missing[0]}, from the nvidia-* packages that pip installs with torch. "
+                "Install torch from PyPI with its dependencies."
+            )
+        if not missing:
+            headers += library.headers
+            replaced += filter(None, (installation.find(f"lib/{n}.so.*") for n in library.files))
+    exported = [name for path in replaced for name in exported_functions(path)]
+    # Code built with `--default-stream per-thread` calls the same functions by these names.
+    per_thread = [f"-Wl,--defsym,{n}={n[:-5]}" for n in exported if n.endswith(("_ptsz", "_ptds"))]
+
+    flags = [*_FLAGS, f"-I{_SOURCES}", *(f"-isystem{one}/include" for one in installation.folders)]
+    (folder / "headers.c").write_text("".join(f"#include <{one}>\n" for one in headers))
+    declarations = _cc(folder, *flags, "-E", "-P", "headers.c")
+    (folder / "stubs.c").write_text(write_stubs(declarations, exported))
+    _cc(folder, *flags, "-c", "stubs.c")
+    sources = sorted(map(str, _SOURCES.glob("*.c")))
+    link = ("-shared", "-Wl,-Bsymbolic", f"-Wl,-soname,{DRIVER}", "-o", DRIVER)
+    _cc(folder, *flags, "-O1", *sources, "stubs.o", *link, *per_thread, "-ldl", "-lm")
+    # Triton links with `-lcuda`.
+    (folder / "libcuda.so").symlink_to(DRIVER)
+    sonames = ("libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1", *(p.name for p in replaced))
+    for index, soname in enumerate(sonames):
+        # The file has another name because torch, on seeing "libcudart.so" in /proc/self/maps,
+        # loads the real libraries by path. It also expects a symbol version named as the soname.
+        link = ("-shared", "-Wl,--default-symver", f"-Wl,-soname,{soname}", "-o")
+        _cc(folder, *link, f"{ALIASES}/{index}.so", "-Wl,--no-as-needed", DRIVER)
+    (folder / "stubs.o").unlink()
+
+
+def _cc(folder: Path, *arguments: str) -> str:
+    name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    compiler = shutil.which(name)
+    if compiler is None:
+        raise unavailable(
+            f"needs a C compiler, and `{name}` was not found. Install gcc or clang, or set CC."
+        )
+    command = [os.path.abspath(compiler), *options, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise unavailable(
+            f"needs a working C compiler, and `{name}` failed:\n{done.stderr[:2000].strip()}\n"
+            "Install gcc or clang with the C library's headers, or set CC."
+        )
+    return done.stdout

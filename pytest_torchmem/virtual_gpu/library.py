@@ -1,0 +1,110 @@
+"""Loads the stand-in for the CUDA libraries, and talks to it."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass
+
+from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.virtual_gpu.build import ALIASES, DRIVER, build_libraries
+from pytest_torchmem.virtual_gpu.installation import unavailable
+
+# These stand for all the functions of cuDNN that run the operation, forward or backward.
+CONVOLUTION = "cuDNN convolution"
+ATTENTION = "cuDNN attention"
+RNN = "cuDNN RNN"
+BATCH_NORM = "cuDNN batch norm"
+
+MAX_DEVICES = 64
+_INHERITED = "PYTEST_TORCHMEM_VIRTUAL_DEVICES"
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    """The GPUs that torch is to see, all alike. Sizes are in bytes, for each device."""
+
+    name: str
+    total_memory: int
+    context_memory: int
+    """What a process holds outside torch's allocator."""
+    capability: tuple[int, int]
+    multiprocessors: int
+    count: int = 1
+
+
+_library: ctypes.CDLL | None = None
+_properties: DeviceProperties | None = None
+
+
+def load(properties: DeviceProperties) -> None:
+    """Makes the process see virtual GPUs and no real ones. Call it before `import torch`."""
+    global _library, _properties
+    if _properties == properties:
+        return
+    if _properties is not None:
+        raise MeasurementError(
+            f"This process already has a virtual GPU ({_properties.name}), and cannot change it."
+        )
+    if not 1 <= properties.count <= MAX_DEVICES:
+        raise MeasurementError(
+            f"A process can have 1 to {MAX_DEVICES} virtual GPUs, not {properties.count}."
+        )
+    folder = build_libraries()
+    _check_nothing_real_is_loaded()
+    try:
+        library = ctypes.CDLL(str(folder / DRIVER), mode=ctypes.RTLD_GLOBAL)
+        # The dynamic linker looks for a soname among the loaded libraries first, so from here on
+        # nothing that asks for one of NVIDIA's libraries by name gets the real one.
+        for alias in (folder / ALIASES).iterdir():
+            ctypes.CDLL(str(alias))
+    except OSError as error:
+        raise unavailable(
+            f"could not be loaded ({error}). Delete {folder}, or set XDG_CACHE_HOME to a folder "
+            "from which programs may run."
+        ) from error
+    library.vgpu_take_report.restype = ctypes.c_char_p
+    library.vgpu_configure(
+        properties.name.encode(),
+        ctypes.c_size_t(properties.total_memory),
+        ctypes.c_size_t(properties.context_memory),
+        *properties.capability,
+        properties.multiprocessors,
+        properties.count,
+    )
+    _library, _properties = library, properties
+
+    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+    # Our NVRTC compiles nothing, and a later run on a real GPU must not find its output on disk.
+    os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
+    # A value from outside chooses among real GPUs. One set since then chooses among virtual ones.
+    if _INHERITED not in os.environ:
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ[_INHERITED] = str(properties.count)
+
+
+def take_unmodelled_calls() -> list[str]:
+    """The calls since the last take, on any thread, whose use of memory is unknown. Each once."""
+    if _library is None:
+        return []
+    return [name.decode() for name in iter(_library.vgpu_take_report, None)]
+
+
+def set_copy_limit(size: int) -> None:
+    """Drops each memcpy and memset of more than `size` bytes, which would cost host memory."""
+    if _library is None:
+        raise MeasurementError("No virtual GPU is loaded.")
+    _library.vgpu_set_copy_limit(ctypes.c_size_t(size))
+
+
+def _check_nothing_real_is_loaded() -> None:
+    if "torch._C" in sys.modules:
+        raise MeasurementError("The virtual GPU must be chosen before `import torch`.")
+    for soname in (DRIVER, "libnvidia-ml.so.1", "libcudart.so.12", "libcudart.so.13"):
+        try:
+            ctypes.CDLL(soname, mode=os.RTLD_NOLOAD)
+        except OSError:
+            continue
+        raise MeasurementError(
+            f"The real {soname} is already loaded. Choose the virtual GPU before importing "
+            "anything that uses CUDA."
+        )
