@@ -85,10 +85,11 @@ LIBRARIES = (
         prefix="cudnn",
         not_supported=3000,
         creates=r"Create(\w+Descriptor)?",
-        sizes=r"GetCTCLossWorkspaceSize(_v8)?",
+        sizes=r"GetCTCLossWorkspaceSize(_v8)?|GetBatchNormalization\w+Size",
         harmless=_any(
             r"Destroy\w*|Set\w+|RestoreDropoutDescriptor|BackendFinalize|CTCLoss(_v8)?",
             r"BatchNormalization\w+|SpatialTf\w+|Pooling(For|Back)ward",
+            r"RNN(Forward|Backward(Data|Weights)_v8)",
         ),
         required=True,
     ),
@@ -97,7 +98,7 @@ LIBRARIES = (
         headers=("nccl.h",),
         prefix="nccl",
         not_supported=5,
-        harmless=r"Group(Start|End)|Comm(Finalize|Deregister|WindowDeregister)",
+        harmless=r"RedOpDestroy|Comm(Finalize|Deregister|WindowDeregister)",
         required=True,
     ),
     CudaLibrary(
@@ -134,7 +135,7 @@ LIBRARIES = (
         headers=("cusparse.h",),
         prefix="cusparse",
         not_supported=10,
-        creates=r"Create(?!IdentityPermutation)\w*|\w+_createDescr",
+        creates=r"Create(Dn\w+|MatDescr|\w+Info)?|\w+_createDescr",
         sizes=r"\w+_bufferSize(Ext)?|SpGEMM_(workEstimation|compute)|Xcsrgeam2Nnz",
         harmless=_any(
             r"Destroy\w*|\w+_destroyDescr|Set\w+|\w+Set(Attribute|StridedBatch|Pointers)",

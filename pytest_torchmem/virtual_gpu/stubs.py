@@ -50,7 +50,8 @@ def _define(library: CudaLibrary, result: str, name: str, parameters: list[str])
     def matches(pattern: str) -> bool:
         return re.fullmatch(pattern, name.removeprefix(library.prefix)) is not None
 
-    report = f'vgpu_report("{name}");'
+    reported_as = "cuDNN batch norm" if name.startswith("cudnnGetBatchNormalization") else name
+    report = f'vgpu_report("{reported_as}");'
     if "*" in result:
         return f"WEAK const char *{name}(void) {{ return vgpu_refusal(); }}"
     if matches(library.creates):
