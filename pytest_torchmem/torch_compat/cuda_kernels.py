@@ -1,0 +1,131 @@
+"""Python kernels around torch's own CUDA kernels, and a CUDA tensor's bytes seen from the host.
+
+Nothing here calls ``untyped_storage()`` on a CUDA tensor. From torch 2.10 on, the Python object
+that it makes holds a reference for good, and autograd then stops accumulating in place.
+"""
+
+import ctypes
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pytest_torchmem.torch_compat.dispatcher import OpOverload, find_operator
+from pytest_torchmem.torch_compat.modes import without_dispatch_modes
+
+_C: Any = torch._C
+_CPU = torch.device("cpu")
+_ONLY_BACKENDS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
+_ABOVE_BACKENDS = _C._dispatch_keyset_full_after(_C.DispatchKey.PythonTLSSnapshot)
+for _key in ("BackendSelect", "Conjugate", "Negative", "ZeroTensor"):
+    _ABOVE_BACKENDS = _ABOVE_BACKENDS.remove(_C._parse_dispatch_key(_key))
+_ABOVE_BACKENDS -= _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+takes_numbers_as_tensors: Callable[[str], bool] = _C._should_allow_numbers_as_tensors
+"""Whether Python may pass ``3`` for a tensor to the operator of this name, such as ``add``."""
+storage_identity: Callable[[Tensor], int] = _C._storage_address
+
+
+class Schema(NamedTuple):
+    """What an operator declares about its arguments, each by its name."""
+
+    operator: OpOverload
+    names: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    tensors: tuple[str, ...]
+    """The arguments that are a tensor, an optional one, or a list of them."""
+    written: tuple[str, ...]
+    outs: tuple[str, ...]
+
+
+def schema_of(name: str) -> Schema:
+    packet, _, overload = name.partition(".")
+    operator = getattr(find_operator(packet), overload or "default")
+    declared = operator._schema.arguments
+    return Schema(
+        operator,
+        tuple(one.name for one in declared),
+        {one.name: one.default_value for one in declared if one.has_default_value()},
+        tuple(one.name for one in declared if "Tensor" in str(one.type)),
+        tuple(one.name for one in declared if one.alias_info and one.alias_info.is_write),
+        tuple(one.name for one in declared if one.is_out),
+    )
+
+
+def returns_a_view(name: str) -> bool:
+    packet, _, overload = name.partition(".")
+    aliases = (result.alias_info for result in _C._get_schema(packet, overload).returns)
+    return any(alias is not None and not alias.is_write for alias in aliases)
+
+
+class OriginalKernel:
+    """The kernel that an operator has now, which can still be called after it is overridden."""
+
+    def __init__(self, name: str, key: str) -> None:
+        self._kernel = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
+
+    def __call__(self, keys: object, arguments: Mapping[str, Any]) -> Any:
+        if not _C._len_torch_dispatch_stack():
+            return self._kernel.call_boxed(keys, **arguments)
+        # Under a mode, a kernel that is itself Python is looked up by name, which finds ours.
+        with without_dispatch_modes():
+            return self._kernel.call_boxed(keys, **arguments)
+
+
+@cache
+def _library(namespace: str) -> Any:
+    return torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+
+
+def override_kernels(key: str, kernels: Mapping[str, Callable[..., Any]]) -> None:
+    """For the rest of the process. Each kernel gets the dispatch keys, and then the arguments."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a kernel is being overridden.
+        for name, kernel in kernels.items():
+            namespace, _, operator = name.partition("::")
+            _library(namespace).m.impl(operator, key, kernel, True)
+
+
+@contextmanager
+def plain_operators() -> Iterator[None]:
+    """Operators go straight to their kernels: past autograd, autocast, modes and profilers."""
+    with _C._ForceDispatchKeyGuard(_ONLY_BACKENDS, _ABOVE_BACKENDS):
+        _C._autograd._enable_record_function(False)
+        try:
+            yield
+        finally:
+            _C._autograd._enable_record_function(True)
+
+
+@cache
+def _get_storage_size() -> Any:
+    library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    return library.aoti_torch_get_storage_size
+
+
+def storage_size(tensor: Tensor) -> int:
+    """In bytes, through torch's stable C interface."""
+    size = ctypes.c_int64()
+    _get_storage_size()(ctypes.byref(ctypes.c_void_p(tensor._cdata)), ctypes.byref(size))
+    return size.value
+
+
+def host_memory(address: int, size: int, dtype: torch.dtype) -> Tensor:
+    """A flat CPU tensor over memory that it does not own."""
+    storage = _C._construct_storage_from_data_pointer(address, _CPU, size)
+    return torch.empty(0, dtype=dtype).set_(storage)
+
+
+def view_like(flat: Tensor, tensor: Tensor) -> Tensor:
+    """The view of ``flat`` that ``tensor`` is of its own storage."""
+    view = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    if tensor.is_conj():
+        _C._set_conj(view, True)
+    if tensor.is_neg():
+        _C._set_neg(view, True)
+    return view

@@ -1,0 +1,130 @@
+"""The kernels that stand in front of torch's CUDA kernels."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pytest_torchmem.events import SourceLine
+from pytest_torchmem.recording.tracing.frames import is_user_code
+from pytest_torchmem.recording.tracing.tracer import running_frames
+from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel
+from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
+from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
+from pytest_torchmem.virtual_gpu.values.operators import (
+    CudaOperator,
+    NamedArguments,
+    tensors_in,
+    with_number_tensors,
+)
+from pytest_torchmem.virtual_gpu.values.results import PendingResults
+
+_NUMBERS = (int, float, bool, complex)
+_SEED_MIXER = 0x9E3779B97F4A7C15
+
+
+class _RunningKernels(threading.local):
+    """What torch's CUDA kernels on this thread are in the middle of."""
+
+    outermost: CudaOperator | None = None
+    answer: int | None = None
+    """What the running kernel gets when it reads a size that it has no way to compute."""
+
+
+@dataclass
+class VirtualValues:
+    """The state that all kernels share."""
+
+    memory: DeviceBytes
+    on_made_up_read: Callable[[SourceLine | None], None]
+    running: _RunningKernels = field(default_factory=_RunningKernels)
+    captured: list[Any] | None = None
+    """While a CUDA graph is being captured: the storages that its replay will write to."""
+
+    def check_read(self, tensor: Tensor) -> None:
+        """Call this when the tensor's values reach the host, or decide a shape."""
+        outermost = self.running.outermost
+        # A kernel's checks of its own arguments are not the program's reads.
+        if outermost is not None and not outermost.is_shaped_by_values:
+            return
+        if not self.memory.is_true(tensor):
+            self.report_read()
+
+    def report_read(self) -> None:
+        frame = next(filter(is_user_code, running_frames(sys._getframe())), None)
+        self.on_made_up_read(frame and SourceLine(frame.f_code.co_filename, frame.f_lineno))
+
+
+class ValueKernel:
+    """Runs the original kernel for its allocations, and lets a handler supply the values."""
+
+    def __init__(
+        self, values: VirtualValues, name: str, key: str, handler: "KernelHandler"
+    ) -> None:
+        self.values = values
+        self._name, self._handler = name, handler
+        self._original = OriginalKernel(name, key)
+
+    @cached_property
+    def operator(self) -> CudaOperator:
+        return CudaOperator(self._name)
+
+    @never_compile
+    def __call__(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs.update(zip(self.operator.schema.names, args, strict=False))
+        with without_torch_function():
+            return self._handler(self, keys, kwargs)
+
+    def run_original(self, keys: object, arguments: NamedArguments) -> Any:
+        operator, running = self.operator, self.values.running
+        for name in operator.schema.tensors:
+            if type(arguments.get(name)) in _NUMBERS:
+                arguments = hidden(with_number_tensors, operator, arguments)
+                break
+        outer = running.outermost
+        running.outermost = outer or operator
+        try:
+            return self._original(keys, arguments)
+        finally:
+            running.outermost = outer
+
+
+KernelHandler: TypeAlias = Callable[[ValueKernel, object, NamedArguments], Any]
+
+
+def compute(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
+    """The handler of all ordinary operators."""
+    operator, values = kernel.operator, kernel.values
+    if operator.is_for_each:
+        calls = list(operator.calls_for_each(arguments))
+    else:
+        calls = [operator.call(arguments)]
+    pending = [PendingResults(values.memory, call) for call in calls]
+    is_capturing = values.captured is not None
+    seed = _next_seed(arguments) if operator.is_random and not is_capturing else None
+    returned = kernel.run_original(keys, arguments)
+    for place, results in enumerate(pending):
+        own = returned[place] if operator.is_for_each and returned else returned
+        if is_capturing:
+            results.give_up(own)
+        else:
+            results.finish(own, seed)
+    return returned
+
+
+def _next_seed(arguments: NamedArguments) -> int:
+    """From the state of CUDA's generator, which its kernel advances and a checkpoint restores."""
+    generator = arguments.get("generator")
+    if generator is None or generator.device.type != "cuda":
+        devices = (
+            tensor.device.index for tensor in tensors_in(arguments.values()) if tensor.is_cuda
+        )
+        generator = torch.cuda.default_generators[next(devices, torch.cuda.current_device())]
+    mixed = (generator.initial_seed() * _SEED_MIXER + generator.get_offset()) * _SEED_MIXER
+    return int(mixed % 2**64 >> 32)  # The CPU's generator uses 32 bits.

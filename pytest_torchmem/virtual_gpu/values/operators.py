@@ -1,0 +1,93 @@
+"""What an operator reads and writes, and one call of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from pytest_torchmem.torch_compat.cuda_kernels import schema_of
+
+NamedArguments: TypeAlias = dict[str, Any]
+
+_OVERWRITES_SELF = re.compile(
+    r"(_foreach_)?(copy|fill|zero)_|(uniform|normal|bernoulli|random|exponential|cauchy"
+    r"|log_normal|geometric)_"
+)
+_FOR_EACH = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)|_amp_foreach_")
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+class CudaOperator:
+    """One overload's schema, with what the schema leaves unsaid."""
+
+    def __init__(self, full_name: str) -> None:
+        self.schema = schema = schema_of(full_name)
+        self.name = name = full_name.removeprefix("aten::").partition(".")[0]
+        self.is_random = torch.Tag.nondeterministic_seeded in schema.operator.tags
+        self.is_random |= "generator" in schema.names
+        self.is_shaped_by_values = torch.Tag.dynamic_output_shape in schema.operator.tags
+        self.is_for_each = _FOR_EACH.match(name) is not None
+        self.overwritten = schema.outs + (("self",) if _OVERWRITES_SELF.fullmatch(name) else ())
+        self._read = tuple(one for one in schema.tensors if one not in self.overwritten)
+        self._updates_statistics = "running_mean" in schema.names and "backward" not in name
+
+    def call(self, arguments: NamedArguments) -> "OperatorCall":
+        read, written = self._read, self.schema.written
+        if self._updates_statistics and arguments.get("training", True):
+            written = (*written, *(one for one in _RUNNING_STATISTICS if one not in written))
+        # Attention is often written as baddbmm(empty(...), query, key, beta=0).
+        if arguments.get("beta") == 0 and self.name.startswith(("add", "badd")):
+            read = tuple(one for one in read if one != "self")
+        return OperatorCall(
+            self,
+            arguments,
+            tensors_in([arguments.get(name) for name in read]),
+            tensors_in([arguments.get(name) for name in written]) if written else [],
+        )
+
+    def calls_for_each(self, arguments: NamedArguments) -> Iterator["OperatorCall"]:
+        """One call for each place in the lists, so that large tensors do not spoil small ones."""
+        count = len(arguments["self" if "self" in arguments else self.schema.tensors[-1]])
+        lists = [
+            name
+            for name, value in arguments.items()
+            if (type(value) is list and len(value) == count) or name == "scalars"
+        ]
+        for place in range(count):
+            yield self.call(arguments | {one: arguments[one][place : place + 1] for one in lists})
+
+
+class OperatorCall(NamedTuple):
+    """An operator with its arguments. A tensor that is updated in place is in both lists."""
+
+    operator: CudaOperator
+    arguments: NamedArguments
+    read: list[Tensor]
+    written: list[Tensor]
+
+
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def with_number_tensors(operator: CudaOperator, arguments: NamedArguments) -> NamedArguments:
+    """torch hands Python the 3 of ``x % 3`` as a number, but takes back only a tensor.
+
+    Runs CPU operators. The tensor gets the result's dtype, so it promotes as the number would.
+    """
+    operands = [name for name in operator.schema.tensors if name not in ("condition", "mask")]
+    other = tensors_in(arguments.get(name) for name in operands)
+    changed = dict(arguments)
+    for name in operator.schema.tensors:
+        if isinstance(number := arguments.get(name), int | float | complex):
+            exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None)
+            changed[name] = exact.to(torch.result_type(other[0], number)) if other else exact  # type: ignore[arg-type]
+    return changed

@@ -1,0 +1,168 @@
+"""Gives a CUDA operator's results their values, after its kernel has allocated them."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pytest_torchmem.torch_compat.cuda_kernels import storage_size
+from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
+from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, storage_address
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
+from pytest_torchmem.virtual_gpu.values.operators import OperatorCall, tensors_in
+
+_CHEAP = 256 * 2**10
+"""Arithmetic on made-up floats is only worth its time on tensors of up to this many bytes."""
+_SCATTERS = {"_index_put_impl_", "scatter_", "index_copy_", "index_fill_", "masked_fill_", "put_"}
+
+
+class PendingResults:
+    """Made before the CUDA kernel runs, since operators inside it may write to its arguments."""
+
+    def __init__(self, memory: DeviceBytes, call: OperatorCall) -> None:
+        self._memory, self._call = memory, call
+        self._is_small = all(map(memory.is_small, call.read))
+        self._made_up = [one for one in call.read if one.is_cuda and not memory.is_true(one)]
+        self._before: list[tuple[Tensor, int, bytes]] = []
+        if self._is_small and call.written:
+            updated = {storage_address(tensor) for tensor in call.written if tensor.is_cuda}
+            for tensor in call.read:
+                if storage_address(tensor) in updated and memory.is_written(tensor):
+                    start, size = tensor.data_ptr(), _extent(tensor)
+                    self._before.append((tensor, start, ctypes.string_at(start, size)))
+
+    def finish(self, returned: Any, seed: int | None) -> None:
+        results = self._new_results(returned)
+        changed = [*self._call.written, *filter(_is_tensor, results)]
+        if not (
+            self._is_small
+            and all(self._memory.can_hold_values(tensor) for tensor in changed if tensor.is_cuda)
+            and (not self._made_up or self._is_worth_computing(changed))
+            and hidden(self._compute, results, seed)
+        ):
+            self._make_up(results)
+
+    def give_up(self, returned: Any) -> None:
+        self._make_up(self._new_results(returned))
+
+    def _new_results(self, returned: Any) -> list[Any]:
+        """In the order returned, with ``None`` in place of what is no new tensor."""
+        results = _flat(returned)
+        given = tensors_in(self._call.arguments.values())
+        addresses = {storage_address(tensor) for tensor in given}
+        for place, result in enumerate(results):
+            if not isinstance(result, Tensor) or storage_address(result) in addresses:
+                results[place] = None
+            else:
+                self._memory.forget(result)
+        return results
+
+    def _is_worth_computing(self, changed: Sequence[Tensor]) -> bool:
+        """Made-up indices and counts must agree with each other, or code that routes will fail."""
+        return (
+            not all(tensor.is_floating_point() for tensor in changed)
+            or not any(tensor.is_floating_point() for tensor in self._made_up)
+            or all(tensor.nbytes <= _CHEAP for tensor in (*changed, *self._made_up))
+        )
+
+    def _compute(self, results: Sequence[Any], seed: int | None) -> bool:
+        call, memory = self._call, self._memory
+        for tensor, start, saved in self._before:
+            if tensor.data_ptr() == start and len(saved) <= storage_size(tensor):
+                ctypes.memmove(start, saved, len(saved))
+        read = set(map(id, call.read))
+
+        def on_host(tensor: Tensor) -> Tensor:
+            if not tensor.is_cuda:
+                return tensor
+            return memory.on_host(tensor, to_overwrite=id(tensor) not in read)
+
+        try:
+            values = run_on_cpu(call.operator, map_arguments(on_host, call.arguments), seed)
+            for tensor in call.written:
+                self._settle(tensor)
+            if any(map(_is_tensor, results)):
+                for result, value in zip(results, _flat(values), strict=True):
+                    if result is not None and value is not None and result.numel():
+                        _store(value, on_host(result))
+                        self._settle(result)
+        except Exception:  # The CPU has no such kernel, or rejects what CUDA would not check.
+            for tensor in filter(_is_tensor, results):
+                memory.forget(tensor)
+            return False
+        if call.operator.name in _SCATTERS and [*map(id, self._made_up)] == [id(call.written[0])]:
+            with suppress(RuntimeError):
+                self._settle_scatter()
+        return True
+
+    def _settle(self, tensor: Tensor) -> None:
+        if not tensor.is_cuda:
+            return
+        if self._made_up and tensor.is_floating_point() and tensor.itemsize > 1:
+            self._memory.on_host(tensor).nan_to_num_(nan=0.5, posinf=1.0)
+        self._memory.mark(tensor, true=not self._made_up)
+
+    def _settle_scatter(self) -> None:
+        """``inverse = empty_like(order); inverse[order] = arange(n)`` leaves nothing made up."""
+        call, target = self._call, self._call.written[0]
+        outcomes = []
+        for start in (0, 1):
+            arguments = map_arguments(
+                lambda one: self._memory.on_host(one) if one.is_cuda else one, call.arguments
+            )
+            arguments["self"] = torch.full(target.shape, start, dtype=target.dtype)
+            outcomes.append(run_on_cpu(call.operator, arguments, None))
+        is_arithmetic = call.arguments.get("accumulate") or "reduce" in call.arguments
+        if not is_arithmetic and torch.equal(*outcomes):
+            self._memory.on_host(target).copy_(outcomes[0])
+            self._memory.mark(target, true=True)
+
+    def _make_up(self, results: Sequence[Any]) -> None:
+        """What is updated in place keeps its bytes: GradScaler's ``found_inf`` stays zero."""
+        call = self._call
+        for tensor in call.written:
+            if tensor.nbytes == storage_size(tensor) and all(tensor is not t for t in call.read):
+                self._memory.forget(tensor)
+            else:
+                self._memory.mark(tensor, true=False)
+        if call.operator.name in ("all", "topk", "sort"):
+            last = [*call.written, *filter(_is_tensor, results)][-1:]
+            if last and self._memory.can_hold_values(last[0]):
+                hidden(self._fill_plausibly, last[0])
+
+    def _fill_plausibly(self, result: Tensor) -> None:
+        """Zeros would fail ``isfinite(x).all()``, and send every token to one expert."""
+        host, arguments = self._memory.on_host(result), self._call.arguments
+        if self._call.operator.name == "all":
+            host.fill_(1)
+        elif host.ndim:
+            dim = arguments.get("dim", -1)
+            host = host.movedim(dim, -1)
+            host.copy_(torch.arange(host.numel()).view(host.shape) % arguments["self"].shape[dim])
+
+
+def _is_tensor(value: object) -> bool:
+    return value is not None
+
+
+def _flat(returned: Any) -> list[Any]:
+    if isinstance(returned, list | tuple):
+        return [leaf for part in returned for leaf in _flat(part)]
+    return [returned]
+
+
+def _extent(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+def _store(value: Tensor | int, result: Tensor) -> None:
+    """A number stands for a result that only CUDA's backward kernel would read."""
+    if isinstance(value, Tensor):
+        result.copy_(value.reshape(result.shape))
+    else:
+        result.copy_(torch.tensor(value))
