@@ -52,7 +52,7 @@ def run_sample(torch, operator, sample):
     """Returns whether there was a backward pass."""
     result = operator(sample.input, *sample.args, **sample.kwargs)
     outputs = [
-        one
+        one if one.layout == torch.strided else one.to_dense()
         for one in torch.utils._pytree.tree_leaves(result)
         if isinstance(one, torch.Tensor) and one.requires_grad
     ]
@@ -67,6 +67,7 @@ def run_operator(torch, operator, options):
     found = {"forward": 0, "backward": 0, "errors": []}
     torch.manual_seed(0)
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     for dtype in dtypes or sorted(supported, key=str)[:1]:
         grad = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cuda")
         try:
@@ -83,7 +84,7 @@ def run_operator(torch, operator, options):
                 found["forward"] += 1
             except Exception as error:
                 found["errors"].append(repr(error))
-    too_large = torch.cuda.max_memory_allocated() > GARBAGE_SIZE
+    too_large = torch.cuda.max_memory_allocated() - before > GARBAGE_SIZE
     if too_large or any(map(GARBAGE_ERROR.search, found["errors"])):
         found["outcome"] = "asked for a garbage size"
     elif found["errors"]:

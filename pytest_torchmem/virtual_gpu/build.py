@@ -18,10 +18,13 @@ DRIVER = "libcuda.so.1"
 ALIASES = "aliases"
 """A folder of empty libraries that bear the sonames of NVIDIA's and lead to the stand-in."""
 
+_DRIVER_ALIASES = ("libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1")
 _PACKAGE = Path(__file__).parent
 _SOURCES = _PACKAGE / "csrc"
 _GENERATORS = ("build.py", "elf.py", "installation.py", "stub_rules.py", "stubs.py")
 _FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fPIC", "-pthread")
+# The headers of these types need nvcc's own, so we define their include guards.
+_SKIPPED_HEADERS = ("-D__CUDA_FP16_H__", "-D__CUDA_BF16_H__", "-D__CUDA_FP8_H__")
 
 
 def build_libraries() -> Path:
@@ -71,39 +74,43 @@ def _compile(installation: CudaInstallation, folder: Path) -> None:
     from pytest_torchmem.virtual_gpu.stub_rules import LIBRARIES
     from pytest_torchmem.virtual_gpu.stubs import write_stubs
 
-    headers: list[str] = []
-    replaced: list[Path] = []
-    for library in LIBRARIES:
-        missing = [one for one in library.headers if not installation.find(f"include/{one}")]
-        if missing and library.required:
+    headers = [name for library in LIBRARIES for name in library.headers]
+    for header in headers:
+        if not installation.find(f"include/{header}"):
             raise unavailable(
-                f"needs {missing[0]}, from the nvidia-* packages that pip installs with torch. "
+                f"needs {header}, from the nvidia-* packages that pip installs with torch. "
                 "Install torch from PyPI with its dependencies."
             )
-        if not missing:
-            headers += library.headers
-            replaced += filter(None, (installation.find(f"lib/{n}.so.*") for n in library.files))
+    files = (name for library in LIBRARIES for name in library.files)
+    replaced = [path for name in files if (path := installation.find(f"lib/{name}.so.*"))]
     exported = [name for path in replaced for name in exported_functions(path)]
     # Code built with `--default-stream per-thread` calls the same functions by these names.
     per_thread = [f"-Wl,--defsym,{n}={n[:-5]}" for n in exported if n.endswith(("_ptsz", "_ptds"))]
 
-    flags = [*_FLAGS, f"-I{_SOURCES}", *(f"-isystem{one}/include" for one in installation.folders)]
+    includes = (f"-I{_SOURCES}", *(f"-isystem{one}/include" for one in installation.folders))
+    flags = (*_FLAGS, *_SKIPPED_HEADERS, *includes)
     (folder / "headers.c").write_text("".join(f"#include <{one}>\n" for one in headers))
     declarations = _cc(folder, *flags, "-E", "-P", "headers.c")
     (folder / "stubs.c").write_text(write_stubs(declarations, exported))
     _cc(folder, *flags, "-c", "stubs.c")
     sources = sorted(map(str, _SOURCES.glob("*.c")))
-    link = ("-shared", "-Wl,-Bsymbolic", f"-Wl,-soname,{DRIVER}", "-o", DRIVER)
-    _cc(folder, *flags, "-O1", *sources, "stubs.o", *link, *per_thread, "-ldl", "-lm")
+    link = ("-shared", "-Wl,-Bsymbolic", f"-Wl,-soname,{DRIVER}", *per_thread, "-ldl", "-lm")
+    _cc(folder, *flags, "-O1", *sources, "stubs.o", *link, "-o", DRIVER)
     # Triton links with `-lcuda`.
     (folder / "libcuda.so").symlink_to(DRIVER)
-    sonames = ("libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1", *(p.name for p in replaced))
+    (folder / "headers.c").unlink()
+    (folder / "stubs.o").unlink()
+    _link_aliases(folder, [*_DRIVER_ALIASES, *(path.name for path in replaced)])
+
+
+def _link_aliases(folder: Path, sonames: list[str]) -> None:
     for index, soname in enumerate(sonames):
         # The file has another name because torch, on seeing "libcudart.so" in /proc/self/maps,
         # loads the real libraries by path. It also expects a symbol version named as the soname.
-        link = ("-shared", "-Wl,--default-symver", f"-Wl,-soname,{soname}", "-o")
+        (folder / "version.map").write_text(f"{soname.replace('-', '_')} {{}};")
+        link = ("-shared", "-Wl,--version-script,version.map", f"-Wl,-soname,{soname}", "-o")
         _cc(folder, *link, f"{ALIASES}/{index}.so", "-Wl,--no-as-needed", DRIVER)
-    (folder / "stubs.o").unlink()
+    (folder / "version.map").unlink()
 
 
 def _cc(folder: Path, *arguments: str) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.virtual_gpu.build import ALIASES, DRIVER, build_libraries
@@ -72,14 +73,21 @@ def load(properties: DeviceProperties) -> None:
         properties.count,
     )
     _library, _properties = library, properties
+    _set_environment(folder)
 
+
+def _set_environment(folder: Path) -> None:
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
+    # Inductor's workers are new processes, which would open the real driver.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Every kernel takes the same time here, so a real GPU must not reuse what autotuning chose.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder.parent / "inductor"))
     # Our NVRTC compiles nothing, and a later run on a real GPU must not find its output on disk.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     # A value from outside chooses among real GPUs. One set since then chooses among virtual ones.
     if _INHERITED not in os.environ:
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    os.environ[_INHERITED] = str(properties.count)
+    os.environ[_INHERITED] = "1"
 
 
 def take_unmodelled_calls() -> list[str]:

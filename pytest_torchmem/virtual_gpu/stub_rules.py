@@ -25,8 +25,6 @@ class CudaLibrary:
     """Functions that succeed and are reported, because they use memory that we cannot know."""
     harmless: str = ""
     """Functions that allocate nothing, and whose only outputs are the values of tensors."""
-    required: bool = False
-    """Whether `csrc/` includes the headers."""
 
 
 def _any(*patterns: str) -> str:
@@ -49,7 +47,6 @@ LIBRARIES = (
             r"Func(SetAttribute|SetCacheConfig)|KernelSetAttribute|Ctx(Synchronize|SetLimit)(_v2)?",
             r"DevicePrimaryCtxRelease_v2|MemSetAccess|Logs(Unr|R)egisterCallback",
         ),
-        required=True,
     ),
     CudaLibrary(
         files=("libcudart",),
@@ -63,7 +60,6 @@ LIBRARIES = (
             r"Event(Query|Synchronize)|Graph(Launch|Upload|Destroy|ExecDestroy|RetainUserObject)",
             r"UserObject(Retain|Release)|Mem(PrefetchAsync|Advise)(_v2)?",
         ),
-        required=True,
     ),
     CudaLibrary(
         files=("libcublas", "libcublasLt"),
@@ -77,7 +73,6 @@ LIBRARIES = (
             r"Lt(Matmul|MatrixTransform|\w*Destroy|\w+SetAttribute)",
             rf"(?![SG]et){_BLAS}{_BLAS_VARIANT}",
         ),
-        required=True,
     ),
     CudaLibrary(
         files=("libcudnn",),
@@ -91,7 +86,6 @@ LIBRARIES = (
             r"BatchNormalization\w+|SpatialTf\w+|Pooling(For|Back)ward",
             r"RNN(Forward|Backward(Data|Weights)_v8)",
         ),
-        required=True,
     ),
     CudaLibrary(
         files=("libnccl",),
@@ -99,7 +93,6 @@ LIBRARIES = (
         prefix="nccl",
         not_supported=5,
         harmless=r"RedOpDestroy|Comm(Finalize|Deregister|WindowDeregister)",
-        required=True,
     ),
     CudaLibrary(
         files=("libnvrtc",),
@@ -108,7 +101,6 @@ LIBRARIES = (
         not_supported=11,
         creates=r"CreateProgram",
         harmless=r"(Compile|Destroy)Program|AddNameExpression",
-        required=True,
     ),
     CudaLibrary(
         files=("libcusolver",),
@@ -142,15 +134,10 @@ LIBRARIES = (
             r"Sp(MM|MV|GEMM_copy)|SDDMM|\w+_(preprocess|analysis|solve|zeroPivot)",
             r"[SDCZ](bsrm[mv]|csrgeam2)|X(coo2csr|coosortByRow|csrsort)|CreateIdentityPermutation",
         ),
-        required=True,
     ),
-    CudaLibrary(
-        files=("libcusparseLt",),
-        headers=("cusparseLt.h",),
-        prefix="cusparseLt",
-        not_supported=10,
-    ),
-    CudaLibrary(files=("libcurand",), headers=("curand.h",), prefix="curand", not_supported=204),
+    CudaLibrary(files=("libcusparseLt",), headers=(), prefix="cusparseLt", not_supported=10),
+    CudaLibrary(files=("libcurand",), headers=(), prefix="curand", not_supported=204),
+    CudaLibrary(files=("libcufile",), headers=(), prefix="cuFile", not_supported=5007),
     CudaLibrary(
         files=("libcupti",),
         headers=("cupti.h",),
@@ -162,6 +149,5 @@ LIBRARIES = (
             r"Activity(Enable|Disable|Flush|Register|Set|Push|Pop)\w*",
             r"Enable(Callback|Domain|AllDomains)|Unsubscribe|Finalize|SetThreadIdType",
         ),
-        required=True,
     ),
 )

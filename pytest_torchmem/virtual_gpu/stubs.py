@@ -18,9 +18,9 @@ _BATCH_SIZE = re.compile(r"(int|int64_t) batchSize")
 
 
 def write_stubs(preprocessed_headers: str, exported: list[str]) -> str:
-    # Of a function that no header declares we know nothing, so it can only fail.
+    # Some functions are declared only for C++, or in headers that we do not read.
     definitions = {
-        name: _refuse(library, name, library.not_supported)
+        name: _define(library, "Status", name, ["void"])
         for name in exported
         if (library := _library_of(name))
     }
@@ -39,6 +39,8 @@ def _library_of(name: str) -> CudaLibrary | None:
 
 
 def _refuse(library: CudaLibrary, name: str, status: int) -> str:
+    if re.search(r"Get(Error|Status)(String|Name)$", name):
+        return f"WEAK const char *{name}(void) {{ return vgpu_refusal(); }}"
     result = f'vgpu_refuse("{name}", {status})'
     # torch checks a launch by asking the runtime for its last error.
     if library.prefix == "cuda":
@@ -52,12 +54,10 @@ def _define(library: CudaLibrary, result: str, name: str, parameters: list[str])
 
     reported_as = "cuDNN batch norm" if name.startswith("cudnnGetBatchNormalization") else name
     report = f'vgpu_report("{reported_as}");'
-    if "*" in result:
-        return f"WEAK const char *{name}(void) {{ return vgpu_refusal(); }}"
-    if matches(library.creates):
-        body = [_write_handle(parameters)]
-    elif matches(library.sizes):
-        body = [*_write_sizes(parameters), report]
+    if matches(library.creates) and (handle := _write_handle(parameters)):
+        body = [handle]
+    elif matches(library.sizes) and (sizes := list(_write_sizes(parameters))):
+        body = [*sizes, report]
     elif matches(library.reported):
         body = [report]
     elif matches(library.harmless):

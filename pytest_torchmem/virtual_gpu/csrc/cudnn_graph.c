@@ -25,15 +25,17 @@ struct descriptor {
   int contents;
 };
 
+/* Operations that the headers of older versions have no name for. */
+enum { SDPA_FORWARD = 41, SDPA_BACKWARD = 43, SOFTMAX = 45 };
+
 static int contents_of(int type) {
   switch (type) {
     case CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR: return CONVOLUTION;
-    /* Attention is two products and a softmax, or an operation of its own in newer versions. */
+    /* Attention is known by its softmax, which older versions make of reductions. */
     case CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR:
-#if CUDNN_VERSION >= 91300
-    case CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR:
-#endif
-      return ATTENTION;
+    case SDPA_FORWARD:
+    case SDPA_BACKWARD:
+    case SOFTMAX: return ATTENTION;
     default: return 0;
   }
 }

@@ -3,10 +3,11 @@
 
 #include <driver_types.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* Among free blocks of one size, torch's allocator takes the one with the lowest address, so the
@@ -52,13 +53,24 @@ void vgpu_refund(int ordinal, size_t size) {
   vgpu_unlock();
 }
 
+/* vm.overcommit_memory=2 and `ulimit -d` count all of a private mapping, and of a file in memory
+   only the pages in use. Otherwise a private one is better: reading it is free. */
+static bool needs_file;
+
+__attribute__((constructor)) static void read_host_limits(void) {
+  struct rlimit data;
+  needs_file = !getrlimit(RLIMIT_DATA, &data) && data.rlim_cur != RLIM_INFINITY;
+  FILE *overcommit = fopen("/proc/sys/vm/overcommit_memory", "r");
+  if (overcommit) needs_file |= fgetc(overcommit) == '2', fclose(overcommit);
+}
+
 static void *map(void *at, size_t size, bool accessible, int flags) {
   int access = accessible ? PROT_READ | PROT_WRITE : PROT_NONE;
-  void *start = mmap(at, size, access, flags | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void *start = MAP_FAILED;
+  if (!needs_file || !accessible)
+    start = mmap(at, size, access, flags | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
-    /* vm.overcommit_memory=2 and `ulimit -d` count all of a private mapping, and of a file in
-       memory only the pages in use. */
-    int file = (int)syscall(SYS_memfd_create, "virtual-gpu", 1 /* MFD_CLOEXEC */);
+    int file = memfd_create("virtual-gpu", MFD_CLOEXEC);
     if (file < 0) return NULL;
     if (!ftruncate(file, (off_t)size)) start = mmap(at, size, access, flags | MAP_SHARED, file, 0);
     close(file);

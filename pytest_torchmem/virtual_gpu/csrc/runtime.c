@@ -122,29 +122,43 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const 
   return cudaSuccess;
 }
 
+/* Thrust computes addresses from what its kernels return. One that is wrong because no kernel ran
+   must give an error, as in CUDA, and not a crash. */
+static bool is_allocated(const void *start, size_t size) {
+  struct block block;
+  if (!size) return true;
+  return vgpu_find(start, &block) && size <= block.size - (size_t)((char *)start - block.start);
+}
+
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
+  bool to_device = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice;
+  bool from_device = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice;
+  if ((to_device && !is_allocated(to, size)) || (from_device && !is_allocated(from, size)))
+    return vgpu_fail(cudaErrorInvalidValue);
   return vgpu_copy(to, from, size), cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  return vgpu_copy(to, from, size), cudaSuccess;
+  return cudaMemcpy(to, from, size, kind);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int from_device,
                                 size_t size, cudaStream_t stream) {
-  return vgpu_copy(to, from, size), cudaSuccess;
+  return cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice);
 }
 
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
                               size_t width, size_t height, enum cudaMemcpyKind kind,
                               cudaStream_t stream) {
-  for (size_t row = 0; row < height && vgpu_is_copied(width * height); row++)
-    vgpu_copy((char *)to + row * to_pitch, (const char *)from + row * from_pitch, width);
-  return cudaSuccess;
+  cudaError_t status = cudaSuccess;
+  for (size_t row = 0; !status && row < height && vgpu_is_copied(width * height); row++)
+    status = cudaMemcpy((char *)to + row * to_pitch, (char *)from + row * from_pitch, width, kind);
+  return status;
 }
 
 cudaError_t cudaMemset(void *to, int byte, size_t size) {
+  if (!is_allocated(to, size)) return vgpu_fail(cudaErrorInvalidValue);
   return vgpu_fill(to, byte, size), cudaSuccess;
 }
 
