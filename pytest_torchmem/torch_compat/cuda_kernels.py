@@ -6,11 +6,10 @@ that it makes holds a reference for good, and autograd then stops accumulating i
 
 import ctypes
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from pytest_torchmem.torch_compat.dispatcher import OpOverload, find_operator
 from pytest_torchmem.torch_compat.modes import without_dispatch_modes
 
 _C: Any = torch._C
+_Result = TypeVar("_Result")
 _CPU = torch.device("cpu")
 _ONLY_BACKENDS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _ABOVE_BACKENDS = _C._dispatch_keyset_full_after(_C.DispatchKey.PythonTLSSnapshot)
@@ -26,6 +26,8 @@ for _key in ("BackendSelect", "Conjugate", "Negative", "ZeroTensor"):
     _ABOVE_BACKENDS = _ABOVE_BACKENDS.remove(_C._parse_dispatch_key(_key))
 _ABOVE_BACKENDS -= _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
+INDUCTOR_LAUNCHER = ("torch._inductor.runtime.triton_heuristics", "CachingAutotuner")
+"""The module and the class whose ``run`` launches each kernel of ``torch.compile``."""
 takes_numbers_as_tensors: Callable[[str], bool] = _C._should_allow_numbers_as_tensors
 """Whether Python may pass ``3`` for a tensor to the operator of this name, such as ``add``."""
 storage_identity: Callable[[Tensor], int] = _C._storage_address
@@ -63,6 +65,13 @@ def returns_a_view(name: str) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def has_compiled_kernel(name: str) -> bool:
+    """Whether its CUDA kernel is C++, by the file that registered it."""
+    lines = _C._dispatch_dump(name).splitlines()
+    where = next(line for line in lines if line.startswith("CUDA:"))
+    return ".py:" not in where and "/dev/null" not in where
+
+
 class OriginalKernel:
     """The kernel that an operator has now, which can still be called after it is overridden."""
 
@@ -91,15 +100,20 @@ def override_kernels(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Non
             _library(namespace).m.impl(operator, key, kernel, True)
 
 
-@contextmanager
-def plain_operators() -> Iterator[None]:
-    """Operators go straight to their kernels: past autograd, autocast, modes and profilers."""
+def with_plain_operators(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Its operators go straight to their kernels: past autograd, autocast, modes and profilers."""
     with _C._ForceDispatchKeyGuard(_ONLY_BACKENDS, _ABOVE_BACKENDS):
         _C._autograd._enable_record_function(False)
         try:
-            yield
+            return function(*arguments)
         finally:
             _C._autograd._enable_record_function(True)
+
+
+def process_group_of(boxed: object) -> tuple[str, int, int]:
+    """The backend for CUDA, our rank and the size, of a collective's ``process_group``."""
+    group = torch.distributed.ProcessGroup.unbox(boxed)  # type: ignore[arg-type]
+    return type(group._get_backend(torch.device("cuda"))).__name__, group.rank(), group.size()
 
 
 @cache
@@ -118,7 +132,7 @@ def storage_size(tensor: Tensor) -> int:
 def host_memory(address: int, size: int, dtype: torch.dtype) -> Tensor:
     """A flat CPU tensor over memory that it does not own."""
     storage = _C._construct_storage_from_data_pointer(address, _CPU, size)
-    return torch.empty(0, dtype=dtype).set_(storage)
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage)
 
 
 def view_like(flat: Tensor, tensor: Tensor) -> Tensor:

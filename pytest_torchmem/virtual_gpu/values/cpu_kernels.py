@@ -23,16 +23,16 @@ _WIDER = {
     torch.complex32: torch.complex64,
 }
 # CUDA accumulates these in fp32. In half precision the CPU is slow, or keeps coarser statistics.
-_ACCUMULATES = re.compile(
-    r"(b?add)?b?m[mv]_?$|.*(conv|attention|rnn|_cell|grouped_mm)|.*[hrps]_norm"
-)
+_ACCUMULATES = re.compile(r"(b?add)?b?m[mv]_?$|.*(conv|attention|rnn|_cell|_mm|[hrps]_norm)")
 
 
 def run_on_cpu(operator: CudaOperator, arguments: NamedArguments, seed: int | None) -> Any:
     """The operator's results. Its tensors are on the host already, and are written in place."""
     if arguments.get("device") is not None:
         arguments["device"] = _CPU
-    if seed is not None and ("generator" in operator.schema.names or operator.name in EQUIVALENTS):
+    if seed is not None:
+        if "generator" not in operator.schema.names and operator.name not in EQUIVALENTS:
+            raise NotImplementedError("it would draw from the user's CPU generator")
         arguments["generator"] = torch.Generator().manual_seed(seed)
     if not takes_numbers_as_tensors(operator.name):
         arguments = with_number_tensors(operator, arguments)
@@ -53,12 +53,13 @@ def run_on_cpu(operator: CudaOperator, arguments: NamedArguments, seed: int | No
 
 
 def map_arguments(change: Callable[[Tensor], Tensor], arguments: NamedArguments) -> NamedArguments:
-    def changed(value: object) -> object:
-        if isinstance(value, Tensor):
-            return change(value)
-        return [changed(part) for part in value] if type(value) is list else value
+    return {name: _changed(change, value) for name, value in arguments.items()}
 
-    return {name: changed(value) for name, value in arguments.items()}
+
+def _changed(change: Callable[[Tensor], Tensor], value: object) -> object:
+    if isinstance(value, Tensor):
+        return change(value)
+    return [_changed(change, part) for part in value] if type(value) is list else value
 
 
 def _widen(tensor: Tensor) -> Tensor:

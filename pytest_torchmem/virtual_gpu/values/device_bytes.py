@@ -1,5 +1,6 @@
 """Which bytes of device memory hold true values, and those bytes as CPU tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from pytest_torchmem.torch_compat.cuda_kernels import (
     view_like,
 )
 from pytest_torchmem.virtual_gpu.values import INDEX_FACTOR
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 
@@ -20,8 +22,9 @@ _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 class _WrittenStorage:
     """A small storage in which every byte is true, or at least harmless."""
 
-    identity: int
+    address: int
     size: int
+    identity: int
     true: bool | bytearray
     """For all its bytes, or for each."""
 
@@ -36,10 +39,12 @@ class DeviceBytes:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._written: dict[int, _WrittenStorage] = {}
+        self.captured: set[int] | None = None
+        """While a CUDA graph is being captured: the addresses of the storages that it writes."""
 
     def is_small(self, tensor: Tensor) -> bool:
         """By its own elements. It may still be a view of a large storage."""
-        return tensor.layout is torch.strided and tensor.nbytes <= self._limit_of(tensor)
+        return is_dense(tensor) and tensor.nbytes <= self._limit_of(tensor)
 
     def can_hold_values(self, tensor: Tensor) -> bool:
         if not self.is_small(tensor):
@@ -58,11 +63,29 @@ class DeviceBytes:
             return False
         if isinstance(storage.true, bool):
             return storage.true
-        return all(storage.true.find(0, start, end) < 0 for start, end in _runs(tensor))
+        return bool(hidden(lambda: _flags_of(tensor, storage).all().item()))
 
     def forget(self, tensor: Tensor) -> None:
         """For a new storage, which must not inherit from the last one at its address."""
-        self._written.pop(storage_address(tensor), None)
+        self._written.pop(address := storage_address(tensor), None)
+        if self.captured is not None:
+            self.captured.add(address)
+
+    def spoil(self, tensor: Tensor, *, overwritten: bool = False) -> None:
+        """For what a kernel would have changed. What it only updates keeps its harmless bytes."""
+        address = storage_address(tensor)
+        if self.captured is not None:
+            self.captured.add(address)
+        if address in self._written:
+            if overwritten and tensor.nbytes == storage_size(tensor):
+                self.forget(tensor)
+            else:
+                self.mark(tensor, true=False)
+
+    def spoil_storages(self, addresses: Iterable[int]) -> None:
+        for address in addresses:
+            if storage := self._written.get(address):
+                storage.true = False
 
     def mark(self, tensor: Tensor, *, true: bool) -> None:
         """Leaves the bytes as they are. Only a tensor that `on_host` has written can be true."""
@@ -71,29 +94,38 @@ class DeviceBytes:
         if _covers(tensor, storage.size):
             storage.true = true
             return
-        flags = storage.true
-        if isinstance(flags, bool):
-            flags = bytearray([flags]) * storage.size
-        for start, end in _runs(tensor):
-            flags[start:end] = bytes([true]) * (end - start)
-        storage.true = flags if (not true) in flags else true
+        if isinstance(storage.true, bool):
+            storage.true = bytearray([storage.true]) * storage.size
+        hidden(lambda: _flags_of(tensor, storage).fill_(true))
+        if (not true) not in storage.true:
+            storage.true = true
+
+    def write(self, tensor: Tensor, values: Tensor, *, true: bool) -> None:
+        """Runs CPU operators."""
+        if self.can_hold_values(tensor):
+            self.on_host(tensor, to_overwrite=True).copy_(values)
+            self.mark(tensor, true=true)
+        else:
+            self.spoil(tensor)
 
     def on_host(self, tensor: Tensor, *, to_overwrite: bool = False) -> Tensor:
         """The same bytes as a CPU tensor; for a view of a large storage, harmless ones.
 
         Runs CPU operators.
         """
+        if not tensor.is_cuda:
+            return tensor
         if not tensor.numel():
-            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        storage = self._find(tensor)
-        if storage is None and not self.can_hold_values(tensor):
+            return torch.empty_like(tensor, device="cpu")
+        if storage := self._find(tensor):
+            return view_like(host_memory(storage.address, storage.size, tensor.dtype), tensor)
+        if not self.can_hold_values(tensor):
             return _harmless(tensor.numel(), tensor.dtype).view(tensor.shape)
         address, size = storage_address(tensor), storage_size(tensor)
         flat = host_memory(address, size, tensor.dtype)
-        if storage is None:
-            self._written[address] = _WrittenStorage(storage_identity(tensor), size, False)
-            if not (to_overwrite and _covers(tensor, size)):
-                flat.copy_(_harmless(flat.numel(), flat.dtype))
+        if not (to_overwrite and _covers(tensor, size)):
+            flat.copy_(_harmless(flat.numel(), flat.dtype))
+        self._written[address] = _WrittenStorage(address, size, storage_identity(tensor), False)
         return view_like(flat, tensor)
 
     def _limit_of(self, tensor: Tensor) -> int:
@@ -107,27 +139,34 @@ class DeviceBytes:
         return storage if storage.size == storage_size(tensor) else None
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def storage_address(tensor: Tensor) -> int:
     """Zero for a tensor without elements, or without memory of its own."""
-    if tensor.layout is not torch.strided or not (address := tensor.data_ptr()):
+    if not is_dense(tensor) or not (address := tensor.data_ptr()):
         return 0
     return address - int(tensor.storage_offset()) * tensor.itemsize
 
 
 def _covers(tensor: Tensor, size: int) -> bool:
-    return tensor.nbytes == size and (tensor.is_contiguous() or _runs(tensor) == [(0, size)])
+    """Whether it has each byte of its storage, once."""
+    if tensor.nbytes != size:
+        return False
+    expected = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride != expected:
+            return False
+        expected *= length
+    return True
 
 
-def _runs(tensor: Tensor) -> list[tuple[int, int]]:
-    """The start and the end of each unbroken run of its bytes in its storage."""
-    length, starts = 1, [int(tensor.storage_offset())]
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if stride <= length:
-            length += stride * (size - 1)
-        elif size > 1:
-            starts = [start + stride * step for step in range(size) for start in starts]
+def _flags_of(tensor: Tensor, storage: _WrittenStorage) -> Tensor:
     width = tensor.itemsize
-    return [(start * width, (start + length) * width) for start in starts]
+    strides = [stride * width for stride in tensor.stride()]
+    flags = torch.frombuffer(storage.true, dtype=torch.bool)
+    return flags.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width)
 
 
 def _harmless(count: int, dtype: torch.dtype) -> Tensor:
@@ -136,6 +175,6 @@ def _harmless(count: int, dtype: torch.dtype) -> Tensor:
     They are the same each time, so a checkpoint's second run takes the path of its first.
     """
     if not (dtype.is_floating_point or dtype.is_complex) or dtype.itemsize == 1:
-        return torch.zeros(count * dtype.itemsize, dtype=torch.uint8).view(dtype)
-    noise = torch.empty(count, dtype=torch.float32)
+        return torch.zeros(count * dtype.itemsize, dtype=torch.uint8, device="cpu").view(dtype)
+    noise = torch.empty(count, dtype=torch.float32, device="cpu")
     return noise.uniform_(0.01, 0.99, generator=torch.Generator().manual_seed(0)).to(dtype)

@@ -4,6 +4,7 @@ Boolean indexing and ``masked_select`` call ``nonzero``. ``bincount`` and ``repe
 their sizes from ordinary operators, and so need nothing here.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from pytest_torchmem.virtual_gpu.values.cpu_kernels import run_on_cpu
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.kernels import ValueKernel
 from pytest_torchmem.virtual_gpu.values.operators import NamedArguments
-from pytest_torchmem.virtual_gpu.values.transfers import write_values
 
 
 def nonzero(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Tensor:
@@ -23,14 +23,14 @@ def nonzero(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Ten
     if memory.is_small(tensor):
         found = hidden(lambda: memory.on_host(tensor).nonzero())
     else:
-        found = hidden(lambda: torch.empty(0, tensor.ndim, dtype=torch.int64))
+        found = hidden(lambda: torch.empty(0, tensor.ndim, dtype=torch.int64, device="cpu"))
     result: Tensor | None = arguments.get("out")
     if result is None:
         result = torch.empty(0, dtype=torch.int64, device=tensor.device)
     if result.shape != found.shape:
         # CUDA stores each dimension's indices together.
         result.resize_(found.shape[::-1]).as_strided_(found.shape, (1, max(len(found), 1)))
-    hidden(lambda: write_values(memory, result, found, true=true))
+    hidden(lambda: memory.write(result, found, true=true))
     return result
 
 
@@ -57,7 +57,7 @@ def unique(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     for result, value in zip(results, found, strict=True):
         values.memory.forget(result)
         if is_small and result.shape == value.shape:
-            hidden(lambda r=result, v=value: write_values(values.memory, r, v, true=true))
+            hidden(partial(values.memory.write, result, value, true=true))
     return results
 
 
@@ -69,7 +69,7 @@ def _unique_on_cpu(kernel: ValueKernel, arguments: NamedArguments, is_small: boo
     else:
         shape = [1] if dim is None else list(tensor.shape)
         shape[dim or 0] = 1
-        host = torch.zeros(shape, dtype=tensor.dtype)
+        host = torch.zeros(shape, dtype=tensor.dtype, device="cpu")
     return run_on_cpu(kernel.operator, arguments | {"self": host}, None)
 
 

@@ -1,11 +1,21 @@
 """Puts our kernels in front of torch's CUDA kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from pytest_torchmem.events import SourceLine
-from pytest_torchmem.torch_compat.cuda_kernels import override_kernels, returns_a_view
+from pytest_torchmem.torch_compat.cuda_kernels import (
+    has_compiled_kernel,
+    override_kernels,
+    returns_a_view,
+)
 from pytest_torchmem.torch_compat.dispatcher import registered_for
-from pytest_torchmem.virtual_gpu.values import dynamic_shapes, transfers
+from pytest_torchmem.virtual_gpu.values import (
+    collectives,
+    dynamic_shapes,
+    foreign_kernels,
+    other_layouts,
+    transfers,
+)
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
 from pytest_torchmem.virtual_gpu.values.kernels import (
     KernelHandler,
@@ -21,6 +31,8 @@ _HANDLERS: dict[str, KernelHandler | None] = {
     "resize_": transfers.resize,
     "copy_": transfers.copy,
     "_local_scalar_dense": transfers.item,
+    "equal": transfers.predicate,
+    "_nested_tensor_from_mask_left_aligned": transfers.predicate,
     "_assert_async": transfers.check_assertion,
     "nonzero": dynamic_shapes.nonzero,
     **dict.fromkeys(
@@ -33,8 +45,8 @@ _HANDLERS: dict[str, KernelHandler | None] = {
         for out in ("", "_out")
     },
     # These touch no values, or only through other operators.
-    **dict.fromkeys(("set_", "is_set_to", "record_stream", "equal", "_efficientzerotensor")),
-    **dict.fromkeys(("_fused_sdp_choice", "_use_cudnn_ctc_loss")),
+    **dict.fromkeys(("set_", "is_set_to", "record_stream", "_efficientzerotensor")),
+    **dict.fromkeys(("_fused_sdp_choice", "_use_cudnn_ctc_loss", "_cudnn_rnn_flatten_weight")),
 }
 # Their one kernel for all devices launches CUDA kernels itself.
 _COMPOSITES = ("aten::copy_",)
@@ -46,10 +58,32 @@ def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) ->
     ``on_made_up_read`` gets the innermost line of user code whenever any other value is read.
     """
     values = VirtualValues(DeviceBytes(limit), on_made_up_read)
-    kernels = {}
-    for name in (*registered_for("CUDA"), *_COMPOSITES):
-        if name.startswith("aten::") and not returns_a_view(name):
-            overload = name.removeprefix("aten::")
-            if handler := _HANDLERS.get(overload, _HANDLERS.get(overload.split(".")[0], compute)):
-                kernels[name] = ValueKernel(values, name, "CUDA", handler)
-    override_kernels("CUDA", kernels)
+    names = [*registered_for("CUDA"), *_COMPOSITES]
+    _override(values, "CUDA", {name: _handler_of(name) for name in names})
+    for key in other_layouts.KEYS:
+        _override(
+            values, key, {name: other_layouts.handler_of(name) for name in registered_for(key)}
+        )
+    foreign_kernels.watch(
+        values, lambda names: _override(values, "CUDA", dict.fromkeys(names, compute))
+    )
+
+
+def _handler_of(name: str) -> KernelHandler | None:
+    namespace, _, overload = name.partition("::")
+    if namespace == "c10d":
+        return collectives.handler_of(overload)
+    if namespace != "aten" and not has_compiled_kernel(name):
+        return None
+    return _HANDLERS.get(overload, _HANDLERS.get(overload.partition(".")[0], compute))
+
+
+def _override(
+    values: VirtualValues, key: str, handlers: Mapping[str, KernelHandler | None]
+) -> None:
+    kernels = {
+        name: ValueKernel(values, name, key, handler)
+        for name, handler in handlers.items()
+        if handler and not returns_a_view(name)
+    }
+    override_kernels(key, kernels)

@@ -44,8 +44,6 @@ class VirtualValues:
     memory: DeviceBytes
     on_made_up_read: Callable[[SourceLine | None], None]
     running: _RunningKernels = field(default_factory=_RunningKernels)
-    captured: list[Any] | None = None
-    """While a CUDA graph is being captured: the storages that its replay will write to."""
 
     def check_read(self, tensor: Tensor) -> None:
         """Call this when the tensor's values reach the host, or decide a shape."""
@@ -53,12 +51,14 @@ class VirtualValues:
         # A kernel's checks of its own arguments are not the program's reads.
         if outermost is not None and not outermost.is_shaped_by_values:
             return
-        if not self.memory.is_true(tensor):
+        if tensor.is_cuda and not self.memory.is_true(tensor):
             self.report_read()
 
     def report_read(self) -> None:
         frame = next(filter(is_user_code, running_frames(sys._getframe())), None)
-        self.on_made_up_read(frame and SourceLine(frame.f_code.co_filename, frame.f_lineno))
+        self.on_made_up_read(
+            SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
+        )
 
 
 class ValueKernel:
@@ -106,11 +106,14 @@ def compute(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any
     else:
         calls = [operator.call(arguments)]
     pending = [PendingResults(values.memory, call) for call in calls]
-    is_capturing = values.captured is not None
+    is_capturing = values.memory.captured is not None
     seed = _next_seed(arguments) if operator.is_random and not is_capturing else None
     returned = kernel.run_original(keys, arguments)
     for place, results in enumerate(pending):
         own = returned[place] if operator.is_for_each and returned else returned
+        if not all(tensor.is_cuda for tensor in calls[place].written):
+            for tensor in calls[place].read:
+                values.check_read(tensor)
         if is_capturing:
             results.give_up(own)
         else:

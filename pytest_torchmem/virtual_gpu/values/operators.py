@@ -16,6 +16,15 @@ _OVERWRITES_SELF = re.compile(
     r"|log_normal|geometric)_"
 )
 _FOR_EACH = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)|_amp_foreach_")
+# Results that are passed in, although the schema does not call them `out`.
+_FILLED_IN = {
+    "_cummax_helper": ("values", "indices"),
+    "_cummin_helper": ("values", "indices"),
+    "rrelu_with_noise": ("noise",),
+    "rrelu_with_noise_": ("noise",),
+}
+# cuDNN's private buffers, which no equivalent needs.
+_OPAQUE = frozenset(("reserveSpace", "dropout_state", "weight_buf"))
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
@@ -29,12 +38,16 @@ class CudaOperator:
         self.is_random |= "generator" in schema.names
         self.is_shaped_by_values = torch.Tag.dynamic_output_shape in schema.operator.tags
         self.is_for_each = _FOR_EACH.match(name) is not None
-        self.overwritten = schema.outs + (("self",) if _OVERWRITES_SELF.fullmatch(name) else ())
-        self._read = tuple(one for one in schema.tensors if one not in self.overwritten)
+        unread = {*schema.outs, *_FILLED_IN.get(name, ())}
+        unread |= {"self"} if _OVERWRITES_SELF.fullmatch(name) else set()
+        self._read = tuple(one for one in schema.tensors if one not in unread)
+        self._opaque = dict.fromkeys(_OPAQUE.intersection(schema.names))
         self._updates_statistics = "running_mean" in schema.names and "backward" not in name
 
     def call(self, arguments: NamedArguments) -> "OperatorCall":
         read, written = self._read, self.schema.written
+        if self._opaque:
+            arguments = arguments | self._opaque
         if self._updates_statistics and arguments.get("training", True):
             written = (*written, *(one for one in _RUNNING_STATISTICS if one not in written))
         # Attention is often written as baddbmm(empty(...), query, key, beta=0).
@@ -49,7 +62,7 @@ class CudaOperator:
 
     def calls_for_each(self, arguments: NamedArguments) -> Iterator["OperatorCall"]:
         """One call for each place in the lists, so that large tensors do not spoil small ones."""
-        count = len(arguments["self" if "self" in arguments else self.schema.tensors[-1]])
+        count = next(len(value) for value in arguments.values() if type(value) is list)
         lists = [
             name
             for name, value in arguments.items()
@@ -88,6 +101,7 @@ def with_number_tensors(operator: CudaOperator, arguments: NamedArguments) -> Na
     changed = dict(arguments)
     for name in operator.schema.tensors:
         if isinstance(number := arguments.get(name), int | float | complex):
-            exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None)
-            changed[name] = exact.to(torch.result_type(other[0], number)) if other else exact  # type: ignore[arg-type]
+            dtype = torch.float64 if type(number) is float else None
+            exact = torch.tensor(number, dtype=dtype, device="cpu")
+            changed[name] = exact.to(torch.result_type(other[0], number)) if other else exact
     return changed

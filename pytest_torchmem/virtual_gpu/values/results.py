@@ -36,10 +36,11 @@ class PendingResults:
 
     def finish(self, returned: Any, seed: int | None) -> None:
         results = self._new_results(returned)
-        changed = [*self._call.written, *filter(_is_tensor, results)]
+        changed = [*self._call.written, *tensors_in(results)]
         if not (
             self._is_small
-            and all(self._memory.can_hold_values(tensor) for tensor in changed if tensor.is_cuda)
+            and all(tensor.is_cuda for tensor in self._call.written)
+            and all(map(self._memory.can_hold_values, changed))
             and (not self._made_up or self._is_worth_computing(changed))
             and hidden(self._compute, results, seed)
         ):
@@ -54,7 +55,7 @@ class PendingResults:
         given = tensors_in(self._call.arguments.values())
         addresses = {storage_address(tensor) for tensor in given}
         for place, result in enumerate(results):
-            if not isinstance(result, Tensor) or storage_address(result) in addresses:
+            if not isinstance(result, Tensor) or (storage_address(result) or None) in addresses:
                 results[place] = None
             else:
                 self._memory.forget(result)
@@ -76,21 +77,19 @@ class PendingResults:
         read = set(map(id, call.read))
 
         def on_host(tensor: Tensor) -> Tensor:
-            if not tensor.is_cuda:
-                return tensor
             return memory.on_host(tensor, to_overwrite=id(tensor) not in read)
 
         try:
             values = run_on_cpu(call.operator, map_arguments(on_host, call.arguments), seed)
             for tensor in call.written:
                 self._settle(tensor)
-            if any(map(_is_tensor, results)):
+            if tensors_in(results):
                 for result, value in zip(results, _flat(values), strict=True):
-                    if result is not None and value is not None and result.numel():
-                        _store(value, on_host(result))
+                    if result is not None and (value := _shaped_like(result, value)) is not None:
+                        on_host(result).copy_(value)
                         self._settle(result)
         except Exception:  # The CPU has no such kernel, or rejects what CUDA would not check.
-            for tensor in filter(_is_tensor, results):
+            for tensor in tensors_in(results):
                 memory.forget(tensor)
             return False
         if call.operator.name in _SCATTERS and [*map(id, self._made_up)] == [id(call.written[0])]:
@@ -108,28 +107,20 @@ class PendingResults:
     def _settle_scatter(self) -> None:
         """``inverse = empty_like(order); inverse[order] = arange(n)`` leaves nothing made up."""
         call, target = self._call, self._call.written[0]
-        outcomes = []
-        for start in (0, 1):
-            arguments = map_arguments(
-                lambda one: self._memory.on_host(one) if one.is_cuda else one, call.arguments
-            )
-            arguments["self"] = torch.full(target.shape, start, dtype=target.dtype)
-            outcomes.append(run_on_cpu(call.operator, arguments, None))
-        is_arithmetic = call.arguments.get("accumulate") or "reduce" in call.arguments
-        if not is_arithmetic and torch.equal(*outcomes):
-            self._memory.on_host(target).copy_(outcomes[0])
+        if call.arguments.get("accumulate") or "reduce" in call.arguments:
+            return
+        arguments = map_arguments(self._memory.on_host, call.arguments)
+        starts = (torch.full_like(arguments["self"], start) for start in (0, 1))
+        if torch.equal(*(run_on_cpu(call.operator, arguments | {"self": s}, None) for s in starts)):
             self._memory.mark(target, true=True)
 
     def _make_up(self, results: Sequence[Any]) -> None:
         """What is updated in place keeps its bytes: GradScaler's ``found_inf`` stays zero."""
         call = self._call
         for tensor in call.written:
-            if tensor.nbytes == storage_size(tensor) and all(tensor is not t for t in call.read):
-                self._memory.forget(tensor)
-            else:
-                self._memory.mark(tensor, true=False)
+            self._memory.spoil(tensor, overwritten=all(tensor is not one for one in call.read))
         if call.operator.name in ("all", "topk", "sort"):
-            last = [*call.written, *filter(_is_tensor, results)][-1:]
+            last = [*call.written, *tensors_in(results)][-1:]
             if last and self._memory.can_hold_values(last[0]):
                 hidden(self._fill_plausibly, last[0])
 
@@ -141,11 +132,8 @@ class PendingResults:
         elif host.ndim:
             dim = arguments.get("dim", -1)
             host = host.movedim(dim, -1)
-            host.copy_(torch.arange(host.numel()).view(host.shape) % arguments["self"].shape[dim])
-
-
-def _is_tensor(value: object) -> bool:
-    return value is not None
+            places = torch.arange(host.numel(), device="cpu").view(host.shape)
+            host.copy_(places % arguments["self"].shape[dim])
 
 
 def _flat(returned: Any) -> list[Any]:
@@ -160,9 +148,8 @@ def _extent(tensor: Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
-def _store(value: Tensor | int, result: Tensor) -> None:
+def _shaped_like(result: Tensor, value: Tensor | int | None) -> Tensor | None:
     """A number stands for a result that only CUDA's backward kernel would read."""
     if isinstance(value, Tensor):
-        result.copy_(value.reshape(result.shape))
-    else:
-        result.copy_(torch.tensor(value))
+        return value.reshape(result.shape) if value.numel() == result.numel() else None
+    return None if value is None else torch.tensor(value, device="cpu")

@@ -1,12 +1,12 @@
 """Handlers of the operators that allocate device memory, or carry its values to the host."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pytest_torchmem.torch_compat.cuda_kernels import storage_size
-from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, storage_address
+from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.kernels import ValueKernel, compute
 from pytest_torchmem.virtual_gpu.values.operators import NamedArguments
@@ -21,15 +21,14 @@ def allocate(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> An
 def resize(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     """A storage that grows moves, and keeps its values."""
     tensor, memory = arguments["self"], kernel.values.memory
-    size, shape = storage_size(tensor), (tensor.numel(),)
-    kept = None
+    size, kept = storage_size(tensor), None
     if tensor.numel() and tensor.is_contiguous() and memory.is_true(tensor):
-        kept = hidden(lambda: memory.on_host(tensor).reshape(shape).clone())
+        kept = hidden(lambda: memory.on_host(tensor).flatten().clone())
     result = kernel.run_original(keys, arguments)
     if storage_size(tensor) != size:
         memory.forget(tensor)
-        if kept is not None and tensor.is_contiguous() and memory.can_hold_values(tensor):
-            hidden(lambda: write_values(memory, tensor.as_strided(shape, (1,)), kept, true=True))
+        if kept is not None:
+            hidden(lambda: memory.write(tensor.as_strided(kept.shape, (1,)), kept, true=True))
     return result
 
 
@@ -52,8 +51,22 @@ def item(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     if values.running.answer is not None:
         return values.running.answer
     values.check_read(tensor)
-    first = hidden(lambda: values.memory.on_host(tensor.as_strided((), ())).item())
-    return first
+    return hidden(lambda: values.memory.on_host(tensor.as_strided((), ())).item())
+
+
+def predicate(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> bool:
+    """For ``equal`` and the like, which return a Python bool. Of large tensors, it is true."""
+    values, read = kernel.values, kernel.operator.call(arguments).read
+    kernel.run_original(keys, arguments)
+    if kernel.operator.name == "equal" and read[0].shape != read[1].shape:
+        return False
+    if not all(map(values.memory.is_small, read)):
+        values.report_read()
+        return True
+    if (made_up := next((one for one in read if not values.memory.is_true(one)), None)) is not None:
+        values.check_read(made_up)
+    on_host = partial(map_arguments, values.memory.on_host, arguments)
+    return bool(hidden(lambda: run_on_cpu(kernel.operator, on_host(), None)))
 
 
 def check_assertion(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> None:
@@ -67,22 +80,9 @@ def check_assertion(kernel: ValueKernel, keys: object, arguments: NamedArguments
 def with_scalar_on_device(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     """These kernels put their number on the device, in a form that torch cannot pass to Python."""
     schema = kernel.operator.schema
-    tensor, number = arguments[schema.tensors[0]], arguments[name := _number_name(arguments)]
+    name = "element" if "element" in arguments else "self"
+    tensor, number = arguments[schema.tensors[0]], arguments[name]
     dtype = torch.result_type(tensor, number)
-    on_device = torch.full((), number, dtype=dtype, device=tensor.device)
-    given = arguments | {name: on_device}
+    given = arguments | {name: torch.full((), number, dtype=dtype, device=tensor.device)}
     first, second = (given.pop(one) for one in schema.names[:2])
     return schema.operator.overloadpacket(first, second, **given)
-
-
-def _number_name(arguments: NamedArguments) -> str:
-    return "element" if "element" in arguments else "self"
-
-
-def write_values(memory: DeviceBytes, tensor: Tensor, values: Tensor, *, true: bool) -> None:
-    """Runs CPU operators."""
-    if storage_address(tensor) and memory.can_hold_values(tensor):
-        memory.on_host(tensor, to_overwrite=True).copy_(values)
-        memory.mark(tensor, true=true)
-    else:
-        memory.mark(tensor, true=False)

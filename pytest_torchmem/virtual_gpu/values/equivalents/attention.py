@@ -28,7 +28,7 @@ class _PlainAttention:
         if given["is_causal"]:
             rows, columns = scores.shape[-2:]
             diagonal = columns - rows if causal_from_end else 0
-            seen = torch.ones(rows, columns, dtype=torch.bool).tril(diagonal)
+            seen = scores.new_ones(rows, columns, dtype=torch.bool).tril(diagonal)
             scores.masked_fill_(~seen, -torch.inf)
         self.logsumexp = scores.logsumexp(-1)
         # A query that may see no key gives zeros.

@@ -11,7 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_torchmem.virtual_gpu.values.equivalents import attention, convolution, normalization
+from pytest_torchmem.virtual_gpu.values.equivalents import (
+    attention,
+    convolution,
+    normalization,
+    recurrent,
+)
 
 aten = torch.ops.aten
 
@@ -19,8 +24,17 @@ aten = torch.ops.aten
 def dropout(input: Tensor, p: float, train: bool | None, generator: torch.Generator) -> Any:
     """The CPU's kernel would draw from the user's CPU generator."""
     keep = 1.0 if train is False else 1 - p
-    mask = torch.empty(input.shape, dtype=torch.bool).bernoulli_(keep, generator=generator)
+    mask = input.new_empty(input.shape, dtype=torch.bool).bernoulli_(keep, generator=generator)
     return input * mask * (1 / keep if keep else 0), mask
+
+
+def embedding_bag(**given: Any) -> Any:
+    """The CPU leaves out the bag of each index where its own backward can do without."""
+    output, bags, sizes, largest = aten._embedding_bag(**given)
+    if not bags.numel():
+        places = torch.arange(len(given["indices"]), device="cpu")
+        bags = torch.bucketize(places, given["offsets"], right=True) - 1
+    return output, bags, sizes if len(sizes) == len(given["offsets"]) else 0, largest
 
 
 def _product(operator: Any, *names: str) -> Callable[..., Any]:
@@ -54,6 +68,8 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
     **attention.EQUIVALENTS,
     **convolution.EQUIVALENTS,
     **normalization.EQUIVALENTS,
+    **recurrent.EQUIVALENTS,
+    "_embedding_bag": embedding_bag,
     "native_dropout": dropout,
     "mm": _product(aten.mm, "self", "mat2"),
     "bmm": _product(aten.bmm, "self", "mat2"),
