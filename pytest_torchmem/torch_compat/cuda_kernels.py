@@ -7,7 +7,8 @@ that it makes holds a reference for good, and autograd then stops accumulating i
 import ctypes
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache
+from contextlib import nullcontext
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,25 +66,41 @@ def returns_a_view(name: str) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def _python_kernels(name: str) -> int:
+    """How many of its CUDA kernels, overridden ones included, were registered from Python."""
+    lines = [line for line in _C._dispatch_dump(name).splitlines() if line.startswith("CUDA")]
+    return sum(".py:" in line or "/dev/null" in line for line in lines)
+
+
 def has_compiled_kernel(name: str) -> bool:
-    """Whether its CUDA kernel is C++, by the file that registered it."""
-    lines = _C._dispatch_dump(name).splitlines()
-    where = next(line for line in lines if line.startswith("CUDA:"))
-    return ".py:" not in where and "/dev/null" not in where
+    return not _python_kernels(name)
 
 
 class OriginalKernel:
     """The kernel that an operator has now, which can still be called after it is overridden."""
 
     def __init__(self, name: str, key: str) -> None:
+        self._name = name
         self._kernel = _C._dispatch_get_computed_kernel_for_dispatch_key(name, key)
 
+    @cached_property
+    def _is_python(self) -> bool:
+        return _python_kernels(self._name) > 1
+
     def __call__(self, keys: object, arguments: Mapping[str, Any]) -> Any:
-        if not _C._len_torch_dispatch_stack():
+        if not self._is_python:
             return self._kernel.call_boxed(keys, **arguments)
-        # Under a mode, a kernel that is itself Python is looked up by name, which finds ours.
-        with without_dispatch_modes():
-            return self._kernel.call_boxed(keys, **arguments)
+        # Given a mode or a subclass, torch looks a Python kernel up by name, and would find ours.
+        plain = {name: _without_subclass(value) for name, value in arguments.items()}
+        with without_dispatch_modes() if _C._len_torch_dispatch_stack() else nullcontext():
+            return self._kernel.call_boxed(keys, **plain)
+
+
+def _without_subclass(value: object) -> object:
+    if isinstance(value, Tensor) and _C._dispatch_keys(value).has(_C.DispatchKey.Python):
+        with _C._DisableTorchDispatch():
+            return Tensor._make_subclass(Tensor, value)
+    return value
 
 
 @cache
