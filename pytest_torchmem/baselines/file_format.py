@@ -13,10 +13,10 @@ from pytest_torchmem.text.suggestions import suggest
 
 VERSION = 1
 VERSION_KEY = "format_version"
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20
 
-_MOST_LEVELS = 32
-_TOO_DEEP = f"nested deeper than the limit of {_MOST_LEVELS} levels"
+_MAX_LEVELS = 32
+_TOO_DEEP = f"nested deeper than the limit of {_MAX_LEVELS} levels"
 _LEVEL_OF_SETTINGS = 8
 _LARGEST_NUMBER = 10**30
 # File, test, measurement, device, section, and then one figure or layer a line.
@@ -114,16 +114,15 @@ def _layer(value: object, place: str) -> LayerEntry:
     settings = _mapping(row.pop("settings", {}), f"{place} > settings")
     for name, setting in settings.items():
         _check_setting(setting, f"{place} > {name}", level=_LEVEL_OF_SETTINGS + 1)
-    return LayerEntry(
-        class_name, settings, {k: _integer(n, f"{place} > {k}") for k, n in row.items()}
-    )
+    amounts = {name: _integer(n, f"{place} > {name}") for name, n in row.items()}
+    return LayerEntry(class_name, settings, amounts)
 
 
 def _check_setting(value: object, place: str, level: int) -> None:
     if isinstance(value, dict):
         raise _wrong(place, "a plain value or a list", value)
     if isinstance(value, list):
-        if level > _MOST_LEVELS:
+        if level > _MAX_LEVELS:
             raise BaselineError(f"{place} is {_TOO_DEEP}. {_REMEDY}")
         for part in value:
             _check_setting(part, place, level + 1)
@@ -132,7 +131,7 @@ def _check_setting(value: object, place: str, level: int) -> None:
 def _mapping(value: object, place: str, keys: Collection[str] | None = None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise _wrong(place, "an object", value)
-    # A key that we passed over would go unchecked, and be lost at the next update.
+    # A key that we ignored would go unchecked, and be lost at the next update.
     for key in value:
         if keys is not None and key not in keys:
             raise BaselineError(f"{place} has the unknown key {key!r}. {suggest(key, keys)}")
@@ -141,9 +140,8 @@ def _mapping(value: object, place: str, keys: Collection[str] | None = None) -> 
 
 def _integer(value: object, place: str, least: int | None = None) -> int:
     if type(value) is not int or (least is not None and value < least):
-        raise _wrong(
-            place, "a whole number" + ("" if least is None else f", {least} or more"), value
-        )
+        bound = "" if least is None else f", {least} or more"
+        raise _wrong(place, f"a whole number{bound}", value)
     if abs(value) > _LARGEST_NUMBER:
         raise _wrong(place, f"at most {_LARGEST_NUMBER:.0e}", value)
     return value

@@ -4,13 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_torchmem.baselines.entries import (
-    Entry,
-    EntryKey,
-    file_for,
-    is_predicted,
-    needs_hardware,
-)
+from pytest_torchmem.baselines import entries
+from pytest_torchmem.baselines.entries import Entry, EntryKey, needs_hardware
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
@@ -25,9 +20,9 @@ class UnusedEntry(NamedTuple):
     """Why another run may still need it. Without a reason, it is stale."""
 
 
-def checked_keys(entries: Mapping[EntryKey, Entry], *, measure_all: bool) -> list[EntryKey]:
+def checked_keys(recorded: Mapping[EntryKey, Entry], *, measure_all: bool) -> list[EntryKey]:
     """Entries that ``--torchmem-all`` made are checked only by runs with that flag."""
-    return [key for key, entry in entries.items() if measure_all or not entry.automatic]
+    return [key for key, entry in recorded.items() if measure_all or not entry.automatic]
 
 
 def unused_by_passed_test(
@@ -41,7 +36,7 @@ def unused_by_passed_test(
         if _world_size(rank_in(key.measurement)) not in worlds:
             yield UnusedEntry(file, key, "it was measured with another number of ranks this time")
         elif key.measurement in names:
-            if key not in made and is_predicted(key.device):
+            if key not in made and entries.is_predicted(key.device):
                 yield UnusedEntry(file, key, "it was measured on another device this time")
         elif key.device in hardware if hardware else not needs_hardware(key.device):
             yield UnusedEntry(file, key)
@@ -59,22 +54,22 @@ def unused_by_missing_test(
 def unused_by_missing_files(
     store: BaselineStore, root: Path, *, measure_all: bool
 ) -> Iterator[UnusedEntry]:
+    """The entries of test files that have been deleted."""
     # A run with the wrong root directory must not take every test file for deleted.
     roots = (root, *store.directory.parents)
     for file in store.files():
         if not _is_absent(root / f"{file.removesuffix('.json')}.py"):
             continue
         try:
-            entries, test_file = store.contents(file)
+            recorded, test_file = store.contents(file)
         except BaselineError:
             continue
-        # Otherwise its tests are installed, or it is part of another baseline directory in ours.
-        if test_file is None or file_for(test_file) != file:
+        # Its tests are in an installed package, or it is in another project's baseline directory.
+        if test_file is None or entries.file_for(test_file) != file:
             continue
         if all(_is_absent(top / test_file) for top in roots):
-            yield from (
-                UnusedEntry(file, key) for key in checked_keys(entries, measure_all=measure_all)
-            )
+            for key in checked_keys(recorded, measure_all=measure_all):
+                yield UnusedEntry(file, key)
 
 
 def _world_size(rank: Rank | None) -> int:
@@ -82,7 +77,7 @@ def _world_size(rank: Rank | None) -> int:
 
 
 def _is_absent(path: Path) -> bool:
-    """Not merely out of reach, as behind a dangling link or a forbidden directory."""
+    """False for a dangling link or inside a forbidden directory, where the file may exist."""
     try:
         path.lstat()
     except OSError as error:

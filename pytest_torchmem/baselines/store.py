@@ -1,30 +1,21 @@
-"""The directory of baseline files."""
+"""Reads the directory of baseline files, and changes it safely."""
 
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from pytest_torchmem.baselines import file_format
 from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.file_format import BaselineFile
-from pytest_torchmem.baselines.locking import locked
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.text.tables import short_path
 from pytest_torchmem.text.units import BYTES
 
 _LOCK = ".torchmem.lock"
-
-
-class FileUpdate(NamedTuple):
-    """The entries to add to one baseline file, and those to remove."""
-
-    add: Mapping[EntryKey, Entry]
-    remove: Collection[EntryKey] = ()
-    test_file: str | None = None
+_LOCK_TIMEOUT = 120  # Seconds.
 
 
 class BaselineStore:
@@ -66,19 +57,20 @@ class BaselineStore:
             self._devices[device] = any(_may_cover(path, device) for path in paths)
         return self._devices[device]
 
-    def apply(self, file: str, change: FileUpdate) -> None:
+    def apply(
+        self, file: str, add: Mapping[EntryKey, Entry], remove: Set[EntryKey], test_file: str | None
+    ) -> None:
         """Keeps all other entries, also those that another run has written meanwhile."""
         path = self.directory / file
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
-            with locked(self.directory / _LOCK):
+            with _locked(self.directory / _LOCK):
                 old = _read(path)
-                gone = set(change.remove)
-                entries = {k: e for k, e in old.entries.items() if k not in gone} | dict(change.add)
+                entries = {k: e for k, e in old.entries.items() if k not in remove} | dict(add)
                 if entries == old.entries:
                     return
                 if entries:
-                    test_file = change.test_file if change.add else old.test_file
+                    test_file = test_file if add else old.test_file
                     _write(path, file_format.dumps(BaselineFile(entries, test_file)).encode())
                 else:
                     self._delete(path)
@@ -92,6 +84,31 @@ class BaselineStore:
         with suppress(OSError):
             while (path := path.parent) != self.directory:
                 path.rmdir()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A lock between processes that leaves no file behind. It may raise ``TimeoutError``."""
+    # filelock brings in asyncio and sqlite3, which a run that writes nothing should not pay for.
+    from filelock import FileLock
+
+    lock = FileLock(path, timeout=_LOCK_TIMEOUT)
+    while True:
+        # A lock on a file that its last holder has just deleted keeps nobody out. If the file
+        # that we hold open is still at the path afterwards, it is the one that got locked.
+        with path.open("ab") as pinned:
+            lock.acquire()
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(pinned.fileno()), path.stat()):
+                    break
+        lock.release()
+    try:
+        yield
+    finally:
+        # Windows refuses while the file is open; there, filelock deletes it.
+        with suppress(OSError):
+            path.unlink()
+        lock.release()
 
 
 def _read(path: Path) -> BaselineFile:
@@ -109,7 +126,7 @@ def _read(path: Path) -> BaselineFile:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Whenever the process dies, the old file or the new one is there, whole."""
+    """Atomic: if the process is killed, either the old file or the new one is there, whole."""
     try:
         _check_size(len(data))
     except BaselineError as error:
@@ -132,8 +149,8 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _check_size(size: int) -> None:
-    if size > file_format.MOST_BYTES:
-        found, most = BYTES.format_pair(size, file_format.MOST_BYTES)
+    if size > file_format.MAX_BYTES:
+        found, most = BYTES.format_pair(size, file_format.MAX_BYTES)
         raise BaselineError(f"{found} is over the limit of {most}. Split its test module.")
 
 

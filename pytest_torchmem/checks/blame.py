@@ -42,15 +42,14 @@ def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerS
     before, after = _own_amounts(figure, baseline), _own_amounts(figure, now)
     rows = {**(baseline.layers if baseline else {}), **now.layers}
     parents = {_parent(name, rows) for name in rows}
-    parts = []
+    shares = []
     for name in [*rows, None]:
         if before[name] != after[name]:
-            label = (
-                "outside any layer" if name is None else layer_label(name, rows[name].class_name)
-            )
-            suffix = " itself" if name is not None and name in parents else ""
-            parts.append(LayerShare(name, label + suffix, before[name], after[name]))
-    return sorted(parts, key=lambda part: -part.change)
+            label = "outside any layer"
+            if name is not None:
+                label = layer_label(name, rows[name].class_name) + " itself" * (name in parents)
+            shares.append(LayerShare(name, label, before[name], after[name]))
+    return sorted(shares, key=lambda share: -share.change)
 
 
 def _own_amounts(figure: str, entry: Entry | None) -> Counter[str | None]:
@@ -66,13 +65,9 @@ def _own_amounts(figure: str, entry: Entry | None) -> Counter[str | None]:
 
 
 def _parent(name: str, rows: Mapping[str, LayerEntry]) -> str | None:
-    if not name or (name in rows and _is_secondary_root(name, rows[name])):
-        return None
-    return name.rpartition(".")[0]
-
-
-def _is_secondary_root(name: str, row: LayerEntry) -> bool:
-    return "." not in name and name.partition("-")[0] == row.class_name
+    # A second model is named after its class, as in Teacher or Teacher-2, and has no parent.
+    is_model = "." not in name and name in rows and name.partition("-")[0] == rows[name].class_name
+    return None if not name or is_model else name.rpartition(".")[0]
 
 
 def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
@@ -108,14 +103,13 @@ def sources_behind(
     sources: Sequence[Source], grown: Sequence[LayerShare], edited: Collection[str] = ()
 ) -> list[Source]:
     """The sources in the layers that grew, merged across layers, likeliest cause first."""
-    growth = {part.layer: part.change for part in grown}
-    suspects = [s for s in sources if s.layer in growth] or [
-        s for s in sources if s.layer in edited
-    ]
+    growth = {share.layer: share.change for share in grown}
+    suspects = [source for source in sources if source.layer in growth]
+    suspects = suspects or [source for source in sources if source.layer in edited] or [*sources]
     # A baseline has no lines. But a source as large as its layer's growth is very likely new.
     explained: Counter[tuple[object, ...]] = Counter()
-    for source in suspects or sources:
+    for source in suspects:
         if abs(growth.get(source.layer, 0) - source.amount) * 100 <= source.amount:
             explained[source.operator, source.filename, source.lineno] += source.amount
-    merged = across_layers(suspects or sources)
+    merged = across_layers(suspects)
     return sorted(merged, key=lambda s: -explained[s.operator, s.filename, s.lineno])

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import parse_figure, unit_of
-from pytest_torchmem.measurement import Measurement, figures_of
 
 
 class Budget(NamedTuple):
@@ -30,9 +29,3 @@ def parse_limits(positional: Sequence[object], keywords: Mapping[str, object]) -
     if not limits:
         raise SettingError("it sets no limit. Write, for example, memory_budget(peak='64 MiB').")
     return limits
-
-
-def unenforced(budgets: Sequence[Budget], measurements: Sequence[Measurement]) -> list[Budget]:
-    """The test's own budgets that none of its measurements could break."""
-    known = {figure for measurement in measurements for figure in figures_of(measurement)}
-    return [budget for budget in budgets if not budget.inherited and budget.figure not in known]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -59,9 +58,8 @@ class Finding(NamedTuple):
         return self.status, -abs(self.ratio)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """A measurement, the entry that it would make, the one that it has, and how they differ."""
+class Comparison(NamedTuple):
+    """A measurement, the ``entry`` that would be saved for it, and how its baseline differs."""
 
     measurement: Measurement
     entry: Entry
@@ -112,13 +110,13 @@ def compare(baseline: Entry, now: Entry, tolerances: Sequence[Tolerances]) -> li
 
 
 def overall(status: Status, now: Entry, baseline: Entry | None = None) -> Finding:
-    """A finding about the entry as a whole, for which its peak stands."""
+    """A finding about the entry as a whole. It shows the peak."""
     before = baseline.figures.get("peak") if baseline else None
     return Finding(status, "peak", before, now.figures.get("peak"))
 
 
 def worst_first(findings: Sequence[Finding]) -> list[Finding]:
-    """The parts of ``flops`` stay behind it, where they only say how its change divides."""
+    """Sorts the findings, but keeps ``flops_forward`` and the like right after ``flops``."""
     ranked = sorted(findings, key=lambda finding: finding.order)
     ordered = []
     for finding in ranked:

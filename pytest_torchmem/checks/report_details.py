@@ -1,9 +1,9 @@
 """What report files show of a measurement besides its findings, cut to a fixed number of rows."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_torchmem.baselines.entries import Entry
 from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
 from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.comparison import Comparison, Status
@@ -14,11 +14,12 @@ from pytest_torchmem.notes import Note
 _ROWS = 20
 
 
-class LineShare(NamedTuple):
+@dataclass(frozen=True)
+class LineShare:
     """A `Source` with its text, which only the process that ran the test is sure to find."""
 
     amount: int
-    times: int
+    count: int
     operator: str
     filename: str | None
     lineno: int | None
@@ -61,7 +62,19 @@ def details_of(comparison: Comparison, budgets: Sequence[Budget]) -> ReportDetai
         for figure in ("peak", *over)
         if (sources := measurement.sources.get(figure))
     }
-    changes, edits = _differences(comparison, baseline) if baseline else ({}, [])
+    changes, edits = {}, []
+    if baseline:
+        layer_edits = edits_between(baseline, entry)
+        edits = [line for lines in layer_edits.sentences().values() for line in lines]
+        # The figures with a finding come first, and in its order.
+        for figure in dict.fromkeys([*(found.figure for found in comparison.findings), *PER_LAYER]):
+            in_both = figure in PER_LAYER and figure in baseline.figures and figure in entry.figures
+            if in_both and (shares := layer_shares(figure, baseline, entry)):
+                grown = [share for share in shares if share.change > 0]
+                sources = measurement.sources.get(figure, ()) if grown else ()
+                shares.sort(key=lambda share: -abs(share.change))
+                behind = sources_behind(sources, grown, layer_edits.changed)
+                changes[figure] = _breakdown(shares, behind)
     return ReportDetails(
         {f: n for f, n in figures.items() if f in limits or not FIGURES[f].varies},
         measurement.headroom,
@@ -76,23 +89,9 @@ def details_of(comparison: Comparison, budgets: Sequence[Budget]) -> ReportDetai
     )
 
 
-def _differences(comparison: Comparison, baseline: Entry) -> tuple[dict[str, Breakdown], list[str]]:
-    entry, changes = comparison.entry, {}
-    edits = edits_between(baseline, entry)
-    # The figures with a finding come first, and in its order.
-    for figure in dict.fromkeys([*(found.figure for found in comparison.findings), *PER_LAYER]):
-        in_both = figure in PER_LAYER and figure in baseline.figures and figure in entry.figures
-        if in_both and (parts := layer_shares(figure, baseline, entry)):
-            grown = [part for part in parts if part.change > 0]
-            sources = comparison.measurement.sources.get(figure, ()) if grown else ()
-            parts.sort(key=lambda part: -abs(part.change))
-            changes[figure] = _breakdown(parts, sources_behind(sources, grown, edits.changed))
-    return changes, [line for lines in edits.sentences().values() for line in lines]
-
-
-def _breakdown(parts: list[LayerShare], sources: list[Source]) -> Breakdown:
+def _breakdown(shares: list[LayerShare], sources: list[Source]) -> Breakdown:
     lines = [
         LineShare(s.amount, s.count, s.operator, s.filename, s.lineno, s.text)
         for s in sources[:_ROWS]
     ]
-    return Breakdown(parts[:_ROWS], len(parts[_ROWS:]), lines, len(sources[_ROWS:]))
+    return Breakdown(shares[:_ROWS], len(shares[_ROWS:]), lines, len(sources[_ROWS:]))

@@ -1,5 +1,6 @@
-"""What the session learns of a test. It is small, since under xdist it crosses processes."""
+"""The results of a run. Those of a test are small, since under xdist they cross processes."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry, EntryKey
@@ -21,28 +22,49 @@ class MeasurementResult(NamedTuple):
     findings: list[Finding]
     layers: list[LayerShare]
     """Those that matter most to the first finding."""
-    notes: list[Note]
+    notes: tuple[Note, ...]
     update: Entry | None
     """To be saved, if the test passes."""
     details: ReportDetails | None = None
     """Only if a report was asked for."""
 
 
-class ItemResult(NamedTuple):
+@dataclass
+class ItemResult:
     """The results of one test."""
 
     file: str
     test_file: str | None
     test: str
-    measurements: list[MeasurementResult]
-    unused_entries: list[UnusedEntry]
-    """They count only if the test passes."""
-    unmeasured: str
+    measurements: list[MeasurementResult] = field(default_factory=list)
+    unused_entries: list[UnusedEntry] = field(default_factory=list)
+    """They count only if the test is ``complete``."""
+    unmeasured: str = ""
     """Why ``--torchmem-all`` could not measure the test, if it could not."""
+    passed: bool = False
+    complete: bool = False
+    """It passed with no subtest skipped. The session sets both, once the test has ended."""
 
     @property
     def test_id(self) -> str:
         return f"{self.test_file or self.file.removesuffix('.json')}::{self.test}"
+
+
+@dataclass
+class BaselineChanges:
+    """What the run was asked to do with the baselines, and what it wrote, deleted and kept."""
+
+    directory: str
+    update: bool
+    prune: bool
+    strict: bool
+    written: int = 0
+    not_saved: int = 0
+    stale: list[UnusedEntry] = field(default_factory=list)
+    deleted: list[UnusedEntry] = field(default_factory=list)
+    kept: list[UnusedEntry] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    """Each of them fails the run."""
 
 
 def result_of(
@@ -58,7 +80,6 @@ def result_of(
             moved = {share.layer: share for share in shares}
             largest = layer_shares(first.figure, None, entry)
             shares = [moved.get(one.layer, one._replace(baseline=one.now)) for one in largest]
-    notes, update = list(comparison.measurement.notes), entry if save else None
-    return MeasurementResult(
-        file, key, comparison.findings, shares[:_LAYERS_KEPT], notes, update, details
-    )
+    notes, update = comparison.measurement.notes, entry if save else None
+    findings, shares = comparison.findings, shares[:_LAYERS_KEPT]
+    return MeasurementResult(file, key, findings, shares, notes, update, details)

@@ -10,15 +10,15 @@ import os
 import pickle
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from json import dumps, loads
 
-# By name, out of reach of a test that mocks them.
+# Imported by name, so that a test which mocks them does not affect us.
 from os import getpid, listdir, mkdir, replace, rmdir, unlink
 from pathlib import Path
 from secrets import token_hex
 from tempfile import gettempdir
 from time import monotonic_ns
+from typing import NamedTuple
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.measurement import Measurement, MeasureOptions
@@ -26,10 +26,10 @@ from pytest_torchmem.multiprocess.ranks import Rank, rank_in_group, with_rank
 
 ENVIRONMENT_VARIABLE = "PYTEST_TORCHMEM_CHILD_RESULTS"
 _COMPLETE, _OPTIONS = ".pickle", "options.json"
+_UNNAMED = "step"
 
 
-@dataclass(frozen=True)
-class ChildResult:
+class ChildResult(NamedTuple):
     process: int
     rank: Rank | None
     measurement: Measurement
@@ -88,9 +88,6 @@ class ChildResults:
                         results.append(pickle.loads((closed / name).read_bytes()))
                     unlink(closed / name)
                 rmdir(closed)
-
-
-_UNNAMED = "step"
 
 
 def measurements_in(results: Iterable[ChildResult]) -> list[Measurement]:

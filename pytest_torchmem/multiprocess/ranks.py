@@ -36,7 +36,7 @@ def launched_rank() -> Rank | None:
 
 def rank_in_group() -> Rank | None:
     """``None`` also in a fake process group, which has just this one process."""
-    # Not imported, as the plugin asks too. Nor by way of torch.distributed, which tests mock.
+    # No import, since the plugin must not load torch. Not torch.distributed, which tests mock.
     distributed = sys.modules.get("torch.distributed.distributed_c10d")
     if not (distributed and distributed.is_initialized()):
         return None

@@ -1,6 +1,6 @@
 """Results as JSON, by field name, on their way from an xdist worker to the controller."""
 
-from json import dumps, loads  # By name, out of reach of a test that mocks json.
+from json import dumps, loads  # By name, so that a test which mocks json does not affect us.
 from typing import TypeVar
 
 from cattrs.cols import (

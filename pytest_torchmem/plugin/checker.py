@@ -6,35 +6,24 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_torchmem.baselines.entries import Entry, EntryKey, device_kind, entry_of, is_available
-from pytest_torchmem.baselines.pruning import UnusedEntry, checked_keys, unused_by_passed_test
+from pytest_torchmem.baselines import entries, pruning
+from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.store import BaselineStore
-from pytest_torchmem.checks.budgets import unenforced
-from pytest_torchmem.checks.comparison import (
-    Comparison,
-    Status,
-    check_budgets,
-    compare,
-    environment_notes,
-    overall,
-    worst_first,
-)
+from pytest_torchmem.checks import comparison
+from pytest_torchmem.checks.comparison import Comparison, Status
 from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
 from pytest_torchmem.checks.results import ItemResult, result_of
 from pytest_torchmem.errors import BaselineError
-from pytest_torchmem.measurement import Measurement
+from pytest_torchmem.measurement import Measurement, figures_of
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
 from pytest_torchmem.notes import OTHER_ENVIRONMENT, Note
 from pytest_torchmem.plugin.markers import MarkerSettings
 from pytest_torchmem.plugin.node_ids import command_for, location_of, name_in_file
 from pytest_torchmem.plugin.options import Options
-from pytest_torchmem.reports.failure import (
-    describe,
-    describe_note,
-    describe_unenforced,
-    describe_unmeasured,
-)
+from pytest_torchmem.reports import failure
+
+_Entries = Mapping[EntryKey, Entry]
 
 
 class ItemMeasurements(NamedTuple):
@@ -44,6 +33,7 @@ class ItemMeasurements(NamedTuple):
     automatic: bool = False
     """Nothing but ``--torchmem-all`` asked for them."""
     unmeasured: str = ""
+    """Why ``--torchmem-all`` could not measure the test, if it could not."""
     rank: Rank | None = None
     """Set if the other ranks run a pytest of their own, and check their own entries."""
 
@@ -55,61 +45,23 @@ class ItemChecker:
         self, item: pytest.Item, markers: MarkerSettings, options: Options, store: BaselineStore
     ) -> None:
         self._item, self._markers, self._options, self._store = item, markers, options, store
-        location = location_of(item)
-        self.result = ItemResult(
-            location.baseline_file, location.test_file, name_in_file(item), [], [], ""
-        )
+        path, in_project = location_of(item)
+        test_file = path if in_project else None
+        self.result = ItemResult(entries.file_for(path), test_file, name_in_file(item))
         self.failures: list[str] = []
 
-    def check(self, measured: ItemMeasurements) -> None:
-        recorded = self._recorded(needed=bool(measured.measurements) and self._markers.baseline)
-        file, options = self.result.file, self._options
-        failed, made = [], []
-        for measurement in measured.measurements:
-            made.append(
-                key := EntryKey(self.result.test, measurement.name, device_kind(measurement))
-            )
-            comparison = self._compare(measurement, measured.automatic, recorded, key)
-            details = details_of(comparison, self._markers.budgets) if options.reports else None
-            # If another environment is an error, an update must be able to end that.
-            errors = errors_among(comparison.notes, options.note_actions)
-            errors = [note for note in errors if note.code == OTHER_ENVIRONMENT.code]
-            self.check_notes([] if options.update else errors)
-            save = options.update and (comparison.is_outdated or bool(errors))
-            self.result.measurements.append(result_of(comparison, file, key, details, save=save))
-            if failing := [found for found in comparison.findings if self._fails(found.status)]:
-                failed.append((comparison, failing))
-        if failed and not (measured.automatic and not recorded and self._expects_to_fail()):
-            flags = ["--torchmem-all"] * measured.automatic + ["--torchmem-update"]
-            self.failures.insert(0, describe(failed, command_for(self._item, *flags)))
-        if measured.measurements:
-            budgets = unenforced(self._markers.budgets, measured.measurements)
-            self.failures += map(describe_unenforced, budgets)
+    def check(self, measured: ItemMeasurements, profile_notes: Iterable[Note]) -> None:
+        if self._markers.budgets or self._options.compare:
+            self.result.unmeasured = measured.unmeasured
+            recorded = self._recorded(needed=bool(measured.measurements) and self._markers.baseline)
+            if measured.measurements:
+                self._check_figures(measured, recorded)
+            if recorded:
+                self._find_unused_entries(measured, recorded)
+        self._check_notes(note for one in measured.measurements for note in one.notes)
+        self._check_notes(profile_notes)
 
-        if recorded:
-            keys = checked_keys(recorded, measure_all=self._options.measure_all)
-            keys = [key for key in keys if not _belongs_to_other_rank(key, measured.rank)]
-            if measured.unmeasured:
-                own = [key for key in keys if rank_in(key.measurement) == measured.rank]
-                self._report_unmeasured(
-                    [key for key in own if recorded[key].automatic], measured.unmeasured
-                )
-                keys = [key for key in keys if not recorded[key].automatic]
-            self.result.unused_entries.extend(
-                unused_by_passed_test(file, keys, made, measured.rank)
-            )
-            if not self._markers.baseline:
-                keep_reason = "its test has baseline=False, perhaps only on this machine"
-                self.result.unused_entries.extend(
-                    UnusedEntry(file, k, keep_reason) for k in keys if k in made
-                )
-        self.result = self.result._replace(unmeasured=measured.unmeasured)
-
-    def check_notes(self, notes: Iterable[Note]) -> None:
-        messages = map(describe_note, errors_among(notes, self._options.note_actions))
-        self.failures += [text for text in dict.fromkeys(messages) if text not in self.failures]
-
-    def _recorded(self, *, needed: bool) -> Mapping[EntryKey, Entry] | None:
+    def _recorded(self, *, needed: bool) -> _Entries | None:
         """The test's entries, or ``None`` if it is not compared."""
         if not self._options.compare:
             return None
@@ -121,53 +73,83 @@ class ItemChecker:
                 raise
             return None
 
+    def _check_figures(self, measured: ItemMeasurements, recorded: _Entries | None) -> None:
+        options, budgets, failed = self._options, self._markers.budgets, []
+        for measurement in measured.measurements:
+            key = EntryKey(self.result.test, measurement.name, entries.device_kind(measurement))
+            compared = self._compare(measurement, measured.automatic, key, recorded)
+            errors = errors_among(compared.notes, options.note_actions)
+            errors = [note for note in errors if note.code == OTHER_ENVIRONMENT.code]
+            # If a baseline from another environment is an error, an update replaces it.
+            save = options.update and (compared.is_outdated or bool(errors))
+            if not options.update:
+                self._check_notes(errors)
+            details = details_of(compared, budgets) if options.reports else None
+            result = result_of(compared, self.result.file, key, details, save=save)
+            self.result.measurements.append(result)
+            if failing := [found for found in compared.findings if self._fails(found.status)]:
+                failed.append((compared, failing))
+        if failed and not (measured.automatic and not recorded and self._is_xfail()):
+            flags = ["--torchmem-all"] * measured.automatic + ["--torchmem-update"]
+            self.failures.insert(0, failure.describe(failed, command_for(self._item, *flags)))
+        known = {figure for one in measured.measurements for figure in figures_of(one)}
+        for budget in budgets:
+            if not budget.inherited and budget.figure not in known:
+                self.failures.append(failure.describe_unenforced(budget.figure))
+
     def _compare(
-        self,
-        measurement: Measurement,
-        automatic: bool,
-        recorded: Mapping[EntryKey, Entry] | None,
-        key: EntryKey,
+        self, measurement: Measurement, automatic: bool, key: EntryKey, recorded: _Entries | None
     ) -> Comparison:
-        actions, baseline = self._options.note_actions, None
-        notes = visible(measurement.notes, actions)
+        options, markers, baseline = self._options, self._markers, None
+        notes = visible(measurement.notes, options.note_actions)
         measurement = replace(measurement, notes=notes)
-        entry = entry_of(measurement, automatic=automatic)
-        findings = check_budgets(self._markers.budgets, measurement)
-        if recorded is None or not self._markers.baseline:
-            findings = findings or [overall(Status.UNCOMPARED, entry)]
+        entry = entries.entry_of(measurement, automatic=automatic)
+        findings = comparison.check_budgets(markers.budgets, measurement)
+        if recorded is None or not markers.baseline:
+            findings = findings or [comparison.overall(Status.UNCOMPARED, entry)]
         elif baseline := recorded.get(key):
-            findings += compare(
-                baseline, entry, (*self._markers.tolerances, *self._options.tolerances)
-            )
-            notes += visible(environment_notes(baseline, entry), actions)
+            findings += comparison.compare(baseline, entry, markers.tolerances + options.tolerances)
+            notes += visible(comparison.environment_notes(baseline, entry), options.note_actions)
         else:
-            expected = not self._options.update and self._store.has_any(key.device)
-            findings.append(overall(Status.MISSING if expected else Status.NEW, entry))
-        return Comparison(measurement, entry, baseline, worst_first(findings), notes)
+            expected = not options.update and self._store.has_any(key.device)
+            findings.append(comparison.overall(Status.MISSING if expected else Status.NEW, entry))
+        return Comparison(measurement, entry, baseline, comparison.worst_first(findings), notes)
+
+    def _check_notes(self, notes: Iterable[Note]) -> None:
+        for note in errors_among(notes, self._options.note_actions):
+            if (message := failure.describe_note(note)) not in self.failures:
+                self.failures.append(message)
 
     def _fails(self, status: Status) -> bool:
         if self._options.update:
             return status is Status.OVER_BUDGET
         return status.fails(strict=self._options.strict)
 
-    def _expects_to_fail(self) -> bool:
+    def _is_xfail(self) -> bool:
         """Such a test may never get an entry, and our failure would hide that it now passes."""
         marks = self._item.iter_markers("xfail")
         return any(any(mark.args or [mark.kwargs.get("condition", True)]) for mark in marks)
 
-    def _report_unmeasured(self, keys: Sequence[EntryKey], reason: str) -> None:
-        """The test has these entries, but can no longer be measured."""
-        if lost := [key for key in keys if is_available(key.device)]:
-            item = self._item
-            # The cause may pass, and may touch every test. So only a run of it alone prunes them.
-            singled_out = len(item.session.items) == 1 and "::" in "".join(item.config.args)
-            if self._options.prune and singled_out:
-                self.result.unused_entries.extend(
-                    UnusedEntry(self.result.file, key) for key in lost
-                )
-            else:
-                command = command_for(item, "--torchmem-all", "--torchmem-prune")
-                self.failures.append(describe_unmeasured(reason, command))
+    def _find_unused_entries(self, measured: ItemMeasurements, recorded: _Entries) -> None:
+        file, unused = self.result.file, self.result.unused_entries
+        made = [one.key for one in self.result.measurements]
+        keys = pruning.checked_keys(recorded, measure_all=self._options.measure_all)
+        keys = [key for key in keys if not _belongs_to_other_rank(key, measured.rank)]
+        if measured.unmeasured:
+            own = [key for key in keys if rank_in(key.measurement) == measured.rank]
+            lost = [k for k in own if recorded[k].automatic and entries.is_available(k.device)]
+            # The cause may be temporary, and hit every test. So only a run of this one prunes.
+            runs_alone = len(self._item.session.items) == 1
+            if self._options.prune and runs_alone and "::" in "".join(self._item.config.args):
+                unused += [pruning.UnusedEntry(file, key) for key in lost]
+            elif lost:
+                command = command_for(self._item, "--torchmem-all", "--torchmem-prune")
+                self.failures.append(failure.describe_unmeasured(measured.unmeasured, command))
+            keys = [key for key in keys if not recorded[key].automatic]
+        unused += pruning.unused_by_passed_test(file, keys, made, measured.rank)
+        if not self._markers.baseline:
+            keep_reason = "its test has baseline=False, perhaps only on this machine"
+            unused += [pruning.UnusedEntry(file, key, keep_reason) for key in keys if key in made]
 
 
 def _belongs_to_other_rank(key: EntryKey, rank: Rank | None) -> bool:

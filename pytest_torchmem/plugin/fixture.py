@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
+import pytest_torchmem as api
 from pytest_torchmem.deferred import is_complete, single_use
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.plugin.options import OPTIONS
@@ -17,18 +18,12 @@ from pytest_torchmem.plugin.options import OPTIONS
 if TYPE_CHECKING:
     from torch import nn
 
-    from pytest_torchmem.gpus import Gpu
     from pytest_torchmem.measurement import Measurement, MeasureOptions
     from pytest_torchmem.notes import Note
-    from pytest_torchmem.profilers.activations.capture import ActivationCapture
-    from pytest_torchmem.profilers.graph.results import GraphProfile
-    from pytest_torchmem.profilers.layers.profile import LayerProfile
-    from pytest_torchmem.profilers.lines.profile import LineProfile
     from pytest_torchmem.profilers.patterns import Patterns
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
-_Profile = TypeVar("_Profile", "LayerProfile", "LineProfile", "ActivationCapture")
-
+_Profile = TypeVar("_Profile", "api.LayerProfile", "api.LineProfile", "api.ActivationCapture")
 
 MEASURE_OPTIONS = pytest.StashKey["MeasureOptions"]()
 
@@ -36,7 +31,7 @@ MEASURE_OPTIONS = pytest.StashKey["MeasureOptions"]()
 class TorchmemFixture:
     """The functions of ``pytest_torchmem``, with results checked against budgets and baselines."""
 
-    # Each method imports its function, so that torch is not loaded until a test measures.
+    # torch must not load until a test measures: `api` is lazy, and other imports are in methods.
 
     def __init__(self, item: pytest.Item | None = None) -> None:
         self._item = item
@@ -78,13 +73,11 @@ class TorchmemFixture:
         return measurement
 
     def simulate(
-        self, gpu: str | Gpu = "cuda", world_size: int = 1
+        self, gpu: str | api.Gpu = "cuda", world_size: int = 1
     ) -> AbstractContextManager[None]:
         """Predict a GPU in the ``with`` block; see `pytest_torchmem.simulate`."""
-        from pytest_torchmem.profilers.simulate import simulate
-
         __tracebackhide__ = True
-        return simulate(gpu, world_size)
+        return api.simulate(gpu, world_size)
 
     def profile_graph(
         self,
@@ -92,14 +85,13 @@ class TorchmemFixture:
         *args: object,
         kwargs: Mapping[str, object] | None = None,
         name: str | None = None,
-    ) -> GraphProfile:
+    ) -> api.GraphProfile:
         """FLOPs and memory by graph node; see `pytest_torchmem.profile_graph`."""
         from pytest_torchmem.profilers.graph.profile import profile_call
 
         __tracebackhide__ = True
-        profile = profile_call(
-            self._options(), model, args, kwargs, self._unique_name(name, "graph")
-        )
+        name = self._unique_name(name, "graph")
+        profile = profile_call(self._options(), model, args, kwargs, name)
         self._measurements.append(profile.measurement)
         return profile
 
@@ -112,12 +104,10 @@ class TorchmemFixture:
 
     def profile_layers(
         self, model: nn.Module, *, paths: Patterns = None, enabled: bool = True
-    ) -> AbstractContextManager[LayerProfile]:
+    ) -> AbstractContextManager[api.LayerProfile]:
         """Time, memory and FLOPs by layer; see `pytest_torchmem.profile_layers`."""
-        from pytest_torchmem.profilers.layers.profile import profile_layers
-
         __tracebackhide__ = True
-        block = profile_layers(model, paths=paths, enabled=enabled)
+        block = api.profile_layers(model, paths=paths, enabled=enabled)
         return self._show(block) if enabled else block
 
     def profile_lines(
@@ -127,12 +117,11 @@ class TorchmemFixture:
         exclude: Patterns = None,
         gpus: int | Iterable[int] | None = None,
         events: str | Iterable[str] = "line",
-    ) -> AbstractContextManager[LineProfile]:
+    ) -> AbstractContextManager[api.LineProfile]:
         """Memory by source line; see `pytest_torchmem.profile_lines`."""
-        from pytest_torchmem.profilers.lines.profile import profile_lines
-
         __tracebackhide__ = True
-        return self._show(profile_lines(include=include, exclude=exclude, gpus=gpus, events=events))
+        block = api.profile_lines(include=include, exclude=exclude, gpus=gpus, events=events)
+        return self._show(block)
 
     def capture_activations(
         self,
@@ -142,12 +131,10 @@ class TorchmemFixture:
         exclude: Patterns = None,
         max_layers: int | None = None,
         stop_after_first_step: bool = False,
-    ) -> AbstractContextManager[ActivationCapture]:
+    ) -> AbstractContextManager[api.ActivationCapture]:
         """Copy layers' inputs and outputs; see `pytest_torchmem.capture_activations`."""
-        from pytest_torchmem.profilers.activations.capture import capture_activations
-
         __tracebackhide__ = True
-        block = capture_activations(
+        block = api.capture_activations(
             model,
             include=include,
             exclude=exclude,
@@ -174,9 +161,8 @@ class TorchmemFixture:
             if self._item is not None and profile is not None and is_complete(profile):
                 self._profile_notes += profile.notes
                 notes = visible(profile.notes, self._item.config.stash[OPTIONS].note_actions)
-                self._item.add_report_section(
-                    "call", "torchmem", str(replace(profile, notes=notes))
-                )
+                text = str(replace(profile, notes=notes))
+                self._item.add_report_section("call", "torchmem", text)
 
     @single_use
     def _keep(self, block: AbstractContextManager[Measurement], name: str) -> Iterator[Measurement]:
@@ -189,9 +175,7 @@ class TorchmemFixture:
 
     def _unique_name(self, name: str | None, default: str = "step") -> str:
         if self._finished:
-            raise MeasurementError(
-                "the test has ended and has been checked, so this is too late to measure."
-            )
+            raise MeasurementError("the test has already ended, so this is too late to measure.")
         if name is None:
             numbered = (f"{default}-{number}" for number in itertools.count(2))
             name = next(n for n in itertools.chain([default], numbered) if n not in self._names)
@@ -201,7 +185,7 @@ class TorchmemFixture:
         return name
 
 
-def finish_measuring(fixture: TorchmemFixture) -> tuple[list[Measurement], list[Note]]:
+def finish_test(fixture: TorchmemFixture) -> tuple[list[Measurement], list[Note]]:
     """The test's measurements, and its profiles' notes. A later measurement is an error."""
     fixture._finished = True
     if fixture._unopened:

@@ -1,20 +1,16 @@
 """Loads the plugin lazily, when a collected test has a torchmem marker or fixture."""
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE, count_markers, uses_torchmem
 from pytest_torchmem.plugin.options import Options
 
-if TYPE_CHECKING:
-    from pytest_torchmem.plugin.runtest import RuntestPlugin
-    from pytest_torchmem.plugin.session import SessionPlugin
-
+_SESSION = "torchmem-session"
 _TOO_LATE = (
     "a memory_budget or torchmem marker was added while the test ran, which is too late for it to "
-    "hold. Add it in a fixture, or assert on the measurement."
+    "apply. Add it in a fixture, or assert on the measurement."
 )
 
 
@@ -38,24 +34,41 @@ class LazyLoader:
         self._config, self._options = config, options
         self._loaded = False
 
-    def load(self) -> tuple["RuntestPlugin", "SessionPlugin | None"]:
-        from pytest_torchmem.plugin.registration import register_plugins
+    def load(self) -> None:
+        """Imports and registers the parts of the plugin that this run needs."""
+        from pytest_torchmem.baselines.store import BaselineStore
+        from pytest_torchmem.plugin.runtest import RuntestPlugin
+        from pytest_torchmem.plugin.session import SessionPlugin
+        from pytest_torchmem.plugin.stale_entries import StaleEntryPlugin
 
         self._loaded = True
-        return register_plugins(self._config, self._options)
+        options, register = self._options, self._config.pluginmanager.register
+        store = BaselineStore(options.baseline_dir)
+        self._runtest = RuntestPlugin(options, store)
+        register(self._runtest, "torchmem-runtest")
+        stale_entries = StaleEntryPlugin(store, measure_all=options.measure_all)
+        if options.compare:
+            register(stale_entries, "torchmem-stale-entries")
+        # xdist's workers only check tests; their controller reports and writes.
+        if not hasattr(self._config, "workerinput"):
+            register(session := SessionPlugin(options, stale_entries.uncollected), _SESSION)
+            if options.reports:
+                from pytest_torchmem.plugin.report_files import ReportFilesPlugin
+
+                register(ReportFilesPlugin(options.reports, session), "torchmem-reports")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        """Before any fixture starts a process that will need the address of `ChildResults`."""
+        """Loads now, since a fixture may start a process that has to find `ChildResults`."""
         if not self._loaded and uses_torchmem(item):
             self.load()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        """A hook or a fixture may have added a marker since."""
+        """A hook or a fixture may have added a marker since collection."""
         yield
         if not self._loaded and uses_torchmem(item):
-            runtest, _ = self.load()
-            runtest.read_markers_of(item)
+            self.load()
+            self._runtest.read_markers_of(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -69,6 +82,6 @@ class LazyLoader:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """xdist's controller collects nothing, and only gets reports."""
         if not self._loaded and hasattr(report, REPORT_ATTRIBUTE):
-            _, session = self.load()
-            if session is not None:
+            self.load()
+            if session := self._config.pluginmanager.get_plugin(_SESSION):
                 session.pytest_runtest_logreport(report)

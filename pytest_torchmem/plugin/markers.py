@@ -1,7 +1,7 @@
 """The ``memory_budget`` and ``torchmem`` markers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -9,47 +9,42 @@ from pytest_torchmem.checks.budgets import Budget, parse_limits
 from pytest_torchmem.checks.tolerances import Tolerances, parse_tolerances
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import FIGURES
+from pytest_torchmem.plugin.detection import count_markers
 from pytest_torchmem.text.suggestions import suggest
 
 _SETTINGS = ("tolerance", "baseline")
 
 
-@dataclass(frozen=True)
-class MarkerSettings:
+class MarkerSettings(NamedTuple):
     """What all the markers of one test say."""
 
     present: bool
-    budgets: tuple[Budget, ...]
-    tolerances: tuple[Tolerances, ...]
+    budgets: list[Budget]
+    tolerances: list[Tolerances]
     """Closest first."""
     baseline: bool
 
 
 def read_markers(item: pytest.Item) -> MarkerSettings:
     """Merges the markers of the test, its class and its module; the closest wins."""
-    present = False
     budgets: dict[str, Budget] = {}
-    tolerances = []
-    baseline = []
+    tolerances, baseline = [], None
     for node, mark in _closest_first(item):
         try:
             if mark.name == "memory_budget":
-                present = True
-                _check_no_settings(mark)
+                _check_budget_marker(mark)
                 for figure, limit in parse_limits(mark.args, mark.kwargs).items():
                     budgets.setdefault(figure, Budget(figure, limit, inherited=node is not item))
             elif mark.name == "torchmem":
-                present = True
-                _check_settings(mark)
+                _check_torchmem_marker(mark)
                 if mark.kwargs.get("tolerance") is not None:
                     tolerances.append(parse_tolerances(mark.kwargs["tolerance"]))
-                if "baseline" in mark.kwargs:
-                    baseline.append(mark.kwargs["baseline"])
+                if baseline is None:
+                    baseline = mark.kwargs.get("baseline")
         except SettingError as error:
             raise SettingError(f"{item.nodeid}: @pytest.mark.{mark.name}: {error}") from None
-    return MarkerSettings(
-        present, tuple(budgets.values()), tuple(tolerances), next(iter(baseline), True)
-    )
+    present = count_markers(item) > 0
+    return MarkerSettings(present, list(budgets.values()), tolerances, baseline is not False)
 
 
 def _closest_first(item: pytest.Item) -> Iterator[tuple[object, pytest.Mark]]:
@@ -68,16 +63,14 @@ def _closest_first(item: pytest.Item) -> Iterator[tuple[object, pytest.Mark]]:
             yield node, mark
 
 
-def _check_no_settings(mark: pytest.Mark) -> None:
+def _check_budget_marker(mark: pytest.Mark) -> None:
     for name in _SETTINGS:
         if name in mark.kwargs:
-            raise SettingError(
-                f"a budget is exact, and has no baseline. "
-                f"Did you mean torchmem({name}={mark.kwargs[name]!r})?"
-            )
+            hint = f"Did you mean torchmem({name}={mark.kwargs[name]!r})?"
+            raise SettingError(f"a budget is exact, and has no baseline. {hint}")
 
 
-def _check_settings(mark: pytest.Mark) -> None:
+def _check_torchmem_marker(mark: pytest.Mark) -> None:
     if mark.args:
         raise SettingError(f"it takes only keywords. Did you mean tolerance={mark.args[0]!r}?")
     for name, value in mark.kwargs.items():

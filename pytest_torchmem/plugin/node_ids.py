@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_torchmem.baselines.entries import file_for
 from pytest_torchmem.multiprocess.ranks import launched_rank
 
 # An update must see the same baselines and tolerances as the run that failed.
@@ -19,14 +18,14 @@ _REPEATED_OPTIONS = {
     "torchmem_baseline_dir": "--torchmem-baseline-dir",
     "torchmem_tolerance": "--torchmem-tolerance",
 }
-_ROOT_MARKS = (
+_CONFIG_FILES = (
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
     *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py"),
 )
 _ABOVE_TESTS = (pytest.Session, pytest.Directory, pytest.File)
 
 NAME_AS_COLLECTED = pytest.StashKey[str]()
-"""A plugin may rename the tests that are selected, but a node id has to give the first name."""
+"""A plugin may rename a test after collection, but pytest selects it by its original name."""
 
 
 class FileLocation(NamedTuple):
@@ -35,14 +34,6 @@ class FileLocation(NamedTuple):
     path: str
     """From the root directory or, for a file outside it, from above its top package."""
     in_project: bool
-
-    @property
-    def baseline_file(self) -> str:
-        return file_for(self.path)
-
-    @property
-    def test_file(self) -> str | None:
-        return self.path if self.in_project else None
 
 
 def location_of(node: pytest.Item | pytest.Collector) -> FileLocation:
@@ -62,7 +53,7 @@ def _location_of(path: Path, root: Path) -> FileLocation:
 
 
 def name_in_file(node: pytest.Item | pytest.Collector) -> str:
-    """Not from the node id, to which xdist may append a group."""
+    """Such as ``TestNet::test_step[2]``. The node id will not do: xdist may append a group."""
     inside = (n for n in node.listchain() if not isinstance(n, _ABOVE_TESTS))
     return "::".join(n.stash.get(NAME_AS_COLLECTED, n.name) for n in inside)
 
@@ -114,5 +105,5 @@ def _would_move_root(path: Path, root: Path) -> bool:
     """pytest looks for its root directory upwards from the files that it is given."""
     between = takewhile(lambda folder: folder != root, path.parents)
     return not path.is_relative_to(root) or any(
-        (folder / name).exists() for folder in between for name in _ROOT_MARKS
+        (folder / name).exists() for folder in between for name in _CONFIG_FILES
     )

@@ -20,6 +20,14 @@ _Parsed = TypeVar("_Parsed")
 RENDERERS = {".md": "markdown_report", ".json": "json_report", ".html": "html_report"}
 """For each suffix of a report, its module in ``reports``."""
 
+_SWITCHES = {
+    "--torchmem": "compare measurements with their baselines, and print a summary",
+    "--torchmem-update": "record baselines that are new or have moved beyond tolerance",
+    "--torchmem-prune": "delete baselines whose test or measurement is certainly gone",
+    "--torchmem-strict": "also fail on absent or stale baselines, and on unrecorded improvements",
+    "--torchmem-all": "measure every test that allocates a tensor, marked or not",
+}
+
 
 class Options(NamedTuple):
     """The flags and ini options of a run, parsed."""
@@ -30,11 +38,11 @@ class Options(NamedTuple):
     strict: bool
     measure_all: bool
     baseline_dir: Path
-    tolerances: "tuple[Tolerances, ...]"
+    tolerances: "list[Tolerances]"
     """The flag's, then the ini file's."""
     reports: tuple[Path, ...]
     note_actions: dict[str, str]
-    """By code."""
+    """``error``, ``ignore`` or ``default``, by the code of the note."""
 
     @property
     def needs_timelines(self) -> bool:
@@ -47,41 +55,12 @@ OPTIONS = pytest.StashKey[Options]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     tolerance = "how far a figure may move: '5%', '1 MiB' or '2%, flops=0' (default: 1%)"
     directory = "where baselines are kept (default: baselines, under the root directory)"
-    notes = (
-        "fail on notes or hide them, by code: 'error:all, ignore:predicted'; the last match wins"
-    )
+    notes = "fail on notes or hide them by code: 'error:all, ignore:predicted'; the last match wins"
+    report = "write a report, as .md, .json or .html by the suffix; may be repeated"
     group = parser.getgroup("torchmem", "memory and FLOP regressions in PyTorch code")
-    group.addoption(
-        "--torchmem",
-        action="store_true",
-        help="compare measurements with their baselines, and print a summary",
-    )
-    group.addoption(
-        "--torchmem-update",
-        action="store_true",
-        help="record baselines that are new or have moved beyond tolerance",
-    )
-    group.addoption(
-        "--torchmem-prune",
-        action="store_true",
-        help="delete baselines whose test or measurement is certainly gone",
-    )
-    group.addoption(
-        "--torchmem-strict",
-        action="store_true",
-        help="also fail if baselines are absent or stale, or an improvement is not recorded",
-    )
-    group.addoption(
-        "--torchmem-all",
-        action="store_true",
-        help="measure every test that allocates a tensor, marked or not",
-    )
-    group.addoption(
-        "--torchmem-report",
-        action="append",
-        metavar="PATH",
-        help="write a report, as .md, .json or .html by the suffix; may be repeated",
-    )
+    for flag, text in _SWITCHES.items():
+        group.addoption(flag, action="store_true", help=text)
+    group.addoption("--torchmem-report", action="append", metavar="PATH", help=report)
     group.addoption("--torchmem-tolerance", metavar="TOLERANCE", help=tolerance.replace("%", "%%"))
     group.addoption("--torchmem-baseline-dir", metavar="DIR", help=directory)
     group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
@@ -97,7 +76,7 @@ def read_options(config: pytest.Config) -> Options:
         ("torchmem_tolerance", _ini(config, "torchmem_tolerance")),
     ):
         if value is not None:
-            # Only now, as this would be half of what an unused plugin imports.
+            # Not at the top, where it would double what an unused plugin imports.
             from pytest_torchmem.checks.tolerances import parse_tolerances
 
             tolerances.append(_parse(where, parse_tolerances, value))
@@ -112,13 +91,8 @@ def read_options(config: pytest.Config) -> Options:
 
             actions |= _parse(where, parse_note_actions, value)
 
-    if config.option.torchmem_baseline_dir:
-        base, directory = config.invocation_params.dir, config.option.torchmem_baseline_dir
-    else:
-        base, directory = config.rootpath, _configured_directory(config)
-    baseline_dir = _path(base, directory)
+    baseline_dir = _baseline_dir(config)
     reports = _report_paths(config, baseline_dir)
-
     update, prune, strict, measure_all = (
         config.getoption(f"torchmem_{name}") for name in ("update", "prune", "strict", "all")
     )
@@ -126,15 +100,7 @@ def read_options(config: pytest.Config) -> Options:
     if compare and baseline_dir.exists() and not baseline_dir.is_dir():
         raise pytest.UsageError(f"the baseline directory {baseline_dir} is a file.")
     return Options(
-        compare,
-        update,
-        prune,
-        strict,
-        measure_all,
-        baseline_dir,
-        tuple(tolerances),
-        reports,
-        actions,
+        compare, update, prune, strict, measure_all, baseline_dir, tolerances, reports, actions
     )
 
 
@@ -145,16 +111,18 @@ def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parse
         raise pytest.UsageError(f"{where}: {error}") from None
 
 
-def _configured_directory(config: pytest.Config) -> str:
-    """A directory that is misread has no baselines, and then every measurement passes as new."""
+def _baseline_dir(config: pytest.Config) -> Path:
+    if config.option.torchmem_baseline_dir:
+        return _path(config.invocation_params.dir, config.option.torchmem_baseline_dir)
     text: str = _ini(config, "torchmem_baseline_dir") or "baselines"
+    # A directory that is misread has no baselines, and then every measurement passes as new.
     if re.search(r"""^\s*["']|\s[#;]""", text):
         raise pytest.UsageError(
             f"torchmem_baseline_dir: the quotes or the comment in {text!r} would be part of the "
             "directory's name. Write only the path."
         )
-    # The file is shared between Windows and other systems.
-    return text.replace("\\", "/")
+    # The ini file is shared between Windows and other systems.
+    return _path(config.rootpath, text.replace("\\", "/"))
 
 
 def _report_paths(config: pytest.Config, baseline_dir: Path) -> tuple[Path, ...]:

@@ -11,7 +11,7 @@ import pytest
 from pytest_torchmem.multiprocess.ranks import launched_rank
 from pytest_torchmem.plugin.options import RENDERERS
 from pytest_torchmem.plugin.session import SessionPlugin, fail_run
-from pytest_torchmem.reports.contents import Report, build_report
+from pytest_torchmem.reports.contents import Report
 from pytest_torchmem.text.tables import printable, short_path
 
 
@@ -42,12 +42,8 @@ class ReportFilesPlugin:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (changes := self._session.changes) is None:
             return
-        report = build_report(
-            [(final.result, final.passed) for final in self._session.final_results],
-            changes,
-            passed=session.exitstatus == pytest.ExitCode.OK,
-            failed_tests=len(self._failed),
-        )
+        passed = session.exitstatus == pytest.ExitCode.OK
+        report = Report(self._session.results, changes, passed, len(self._failed))
         for path in self._paths:
             try:
                 _write(path, report)

@@ -1,6 +1,5 @@
 """Measures and checks each test where it runs, so that a regression fails the test itself."""
 
-import os
 from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,26 +10,16 @@ from pytest_torchmem.baselines.entries import environment
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError, MeasurementError, SettingError
 from pytest_torchmem.measurement import Measurement, MeasureOptions
-from pytest_torchmem.multiprocess.child_results import (
-    ENVIRONMENT_VARIABLE,
-    ChildResult,
-    ChildResults,
-    measurements_in,
-)
+from pytest_torchmem.multiprocess import child_results
+from pytest_torchmem.multiprocess.child_results import ChildResult
 from pytest_torchmem.multiprocess.ranks import launched_rank, rank_in_group, with_rank
 from pytest_torchmem.multiprocess.serialization import encode
-from pytest_torchmem.notes import Note
 from pytest_torchmem.plugin.checker import ItemChecker, ItemMeasurements
 from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE
-from pytest_torchmem.plugin.fixture import (
-    FIXTURE,
-    MEASURE_OPTIONS,
-    TorchmemFixture,
-    finish_measuring,
-)
+from pytest_torchmem.plugin.fixture import FIXTURE, MEASURE_OPTIONS, TorchmemFixture, finish_test
 from pytest_torchmem.plugin.markers import MarkerSettings, read_markers
 from pytest_torchmem.plugin.options import Options
-from pytest_torchmem.plugin.torchrun import TorchrunPlugin, store_address
+from pytest_torchmem.plugin.torchrun import TorchrunPlugin, has_torchrun_store
 
 _MARKERS = pytest.StashKey[MarkerSettings]()
 _CHECKED = pytest.StashKey[tuple[str, BaseException | None]]()
@@ -46,19 +35,16 @@ class RuntestPlugin:
 
     def __init__(self, options: Options, store: BaselineStore) -> None:
         self._options, self._store = options, store
-        self._children = ChildResults()
+        self._children = child_results.ChildResults()
         self._rank = launched_rank()
         self._torchrun: TorchrunPlugin | None = None
 
     def pytest_configure(self, config: pytest.Config) -> None:
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
-        patch.setenv(ENVIRONMENT_VARIABLE, self._children.address)
-        # A pytest that a test has started inherits the rank, but is not one of torchrun's.
-        if self._rank and (address := store_address()) and "PYTEST_CURRENT_TEST" not in os.environ:
-            self._torchrun = TorchrunPlugin(
-                self._rank, address, measure_all=self._options.measure_all
-            )
+        patch.setenv(child_results.ENVIRONMENT_VARIABLE, self._children.address)
+        if self._rank and has_torchrun_store():
+            self._torchrun = TorchrunPlugin(self._rank, measure_all=self._options.measure_all)
             config.pluginmanager.register(self._torchrun, "torchmem-torchrun")
 
     def pytest_collection_finish(self) -> None:
@@ -90,18 +76,12 @@ class RuntestPlugin:
         children: list[ChildResult] = []
         opted_in = markers.present or FIXTURE in item.stash
         with self._children.collecting(children, options) if opted_in else nullcontext():
-            measured = yield from self._measure(item, markers)
+            measured = yield from self._measure(item)
         try:
-            profile_notes: list[Note] = []
-            # By now the test may have asked for the fixture through request.getfixturevalue.
-            if FIXTURE in item.stash:
-                measurements, profile_notes = finish_measuring(item.stash[FIXTURE])
-                measured = ItemMeasurements(measurements) if measurements else measured
-            measured = self._on_all_ranks(measured, children, whole=FIXTURE not in item.stash)
-            result, message = self._check(item, markers, measured, profile_notes)
+            result, message = self._check(item, measured, children)
         except (BaselineError, MeasurementError) as error:
             result, message = None, str(error)
-        # Its own failure is all that a rank shows; the others' are mostly the same again.
+        # A rank that failed shows only its own message, as the others' mostly repeat it.
         if self._torchrun and (others := self._torchrun.exchange(message)):
             message = message or "\n\n".join(others)
         failure = pytest.fail.Exception(message, pytrace=False) if message else None
@@ -120,22 +100,20 @@ class RuntestPlugin:
         if _CHECKED in item.stash:
             result, failure = item.stash[_CHECKED]
             del item.stash[_CHECKED]
-            # unittest's failures and skips appear only now. What was measured is then a fragment.
+            # unittest's failures and skips appear only now. The measurement is then incomplete.
             if call.excinfo is None or call.excinfo.value is failure:
                 # On the report, it reaches xdist's controller even if the worker crashes later.
                 setattr(report, REPORT_ATTRIBUTE, result)
         return report
 
-    def _measure(
-        self, item: pytest.Item, markers: MarkerSettings
-    ) -> Generator[None, None, ItemMeasurements]:
+    def _measure(self, item: pytest.Item) -> Generator[None, None, ItemMeasurements]:
         """Yields for the test to run."""
         __tracebackhide__ = True
         if FIXTURE in item.stash:
             # Its own blocks must give the same figures with and without --torchmem-all.
             yield
             return ItemMeasurements(unmeasured=_FIXTURE_UNUSED if self._options.measure_all else "")
-        if markers.present:
+        if item.stash[_MARKERS].present:
             with TorchmemFixture(item).measure() as whole:
                 yield
             return ItemMeasurements([whole])
@@ -149,16 +127,17 @@ class RuntestPlugin:
         yield
         return ItemMeasurements()
 
-    def _on_all_ranks(
+    def _with_ranks(
         self, measured: ItemMeasurements, children: list[ChildResult], *, whole: bool
     ) -> ItemMeasurements:
+        """Adds the measurements of child processes, and puts its rank in the name of each."""
         rank = self._rank or rank_in_group()
         if not (rank or children):
             return measured
         # A test that only starts its ranks has nothing of its own to check.
         own = [m for m in measured.measurements if m.peak or not (children and whole)]
         named: dict[str, Measurement] = {}
-        for measurement in (*own, *measurements_in(children)):
+        for measurement in (*own, *child_results.measurements_in(children)):
             if (name := with_rank(rank, measurement.name)) in named:
                 raise MeasurementError(f"this test already has a measurement named {name!r}.")
             named[name] = replace(measurement, name=name)
@@ -166,21 +145,18 @@ class RuntestPlugin:
         return ItemMeasurements(list(named.values()), measured.automatic, unmeasured, rank)
 
     def _check(
-        self,
-        item: pytest.Item,
-        markers: MarkerSettings,
-        measured: ItemMeasurements,
-        notes: list[Note],
+        self, item: pytest.Item, measured: ItemMeasurements, children: list[ChildResult]
     ) -> tuple[str | None, str]:
         """The result for the session, if there is any, and the failure's message, if it fails."""
+        markers = item.stash[_MARKERS]
+        # By now the test may have asked for the fixture through request.getfixturevalue.
+        own, notes = finish_test(item.stash[FIXTURE]) if FIXTURE in item.stash else ([], [])
+        measured = ItemMeasurements(own) if own else measured
+        measured = self._with_ranks(measured, children, whole=FIXTURE not in item.stash)
         if markers.present and not measured.measurements:
             raise MeasurementError(_NOTHING_MEASURED)
         checker = ItemChecker(item, markers, self._options, self._store)
-        if markers.budgets or self._options.compare:
-            checker.check(measured)
-        checker.check_notes(
-            [*(note for one in measured.measurements for note in one.notes), *notes]
-        )
+        checker.check(measured, notes)
         result = checker.result
         has_content = result.measurements or result.unused_entries or result.unmeasured
         return encode(result) if has_content else None, "\n\n".join(checker.failures)

@@ -9,18 +9,14 @@ import pytest
 
 from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.pruning import UnusedEntry, unused_by_missing_files
-from pytest_torchmem.baselines.store import BaselineStore, FileUpdate
+from pytest_torchmem.baselines.store import BaselineStore
+from pytest_torchmem.checks.results import BaselineChanges, ItemResult
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.multiprocess.serialization import decode
-from pytest_torchmem.plugin.final_results import FinalResult, ResultCollector
 from pytest_torchmem.plugin.options import Options
+from pytest_torchmem.plugin.result_collector import ResultCollector
 from pytest_torchmem.plugin.stale_entries import WORKER_OUTPUT, Uncollected
-from pytest_torchmem.reports.baseline_changes import (
-    BaselineChanges,
-    baseline_lines,
-    unmeasured_lines,
-)
-from pytest_torchmem.reports.summary import TerminalLine, summarize, summarize_notes
+from pytest_torchmem.reports.summary import Summary
 from pytest_torchmem.text.tables import short_path
 
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
@@ -43,7 +39,7 @@ class SessionPlugin:
         self._workers: list[Uncollected] = []
         self._collector = ResultCollector()
         self._interrupted = False
-        self.final_results: list[FinalResult] = []
+        self.results: list[ItemResult] = []
         self.changes: BaselineChanges | None = None
         """Both are set when the session finishes. A dry run leaves ``changes`` as ``None``."""
 
@@ -61,7 +57,7 @@ class SessionPlugin:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         options, config = self._options, session.config
-        self.final_results = self._collector.final_results()
+        self.results = self._collector.results()
         if not options.compare or any(config.getoption(name, False) for name in _DRY_RUNS):
             return
         changes = self.changes = BaselineChanges(
@@ -81,15 +77,15 @@ class SessionPlugin:
     def _find_unused_entries(self, changes: BaselineChanges, config: pytest.Config) -> None:
         options, processes = self._options, self._workers or [self._uncollected]
         store = BaselineStore(options.baseline_dir)
-        # Workers may be different machines, and what one of them has is not gone.
+        # Workers may be different machines, so a test is gone only if none of them has it.
         found = set.intersection(*(one.unused_entries for one in processes))
         found.update(
             unused_by_missing_files(store, config.rootpath, measure_all=options.measure_all)
         )
-        for final in self.final_results:
-            found.update(final.result.unused_entries if final.complete else ())
+        for result in self.results:
+            found.update(result.unused_entries if result.complete else ())
         # A plugin may have added a test after its file was collected.
-        alive = {(o.file, o.key) for final in self.final_results for o in final.result.measurements}
+        alive = {(one.file, one.key) for result in self.results for one in result.measurements}
         for unused in sorted(found):
             if unused.keep_reason:
                 changes.kept.append(unused)
@@ -101,10 +97,10 @@ class SessionPlugin:
     def _write(self, changes: BaselineChanges) -> None:
         added: dict[str, dict[EntryKey, Entry]] = defaultdict(dict)
         removed: dict[str, list[UnusedEntry]] = defaultdict(list)
-        test_files = {final.result.file: final.result.test_file for final in self.final_results}
-        for final in self.final_results:
-            for measured in final.result.measurements:
-                if measured.update and final.passed:
+        test_files = {result.file: result.test_file for result in self.results}
+        for result in self.results:
+            for measured in result.measurements:
+                if measured.update and result.passed:
                     added[measured.file][measured.key] = measured.update
                 elif measured.update:
                     changes.not_saved += 1
@@ -112,32 +108,27 @@ class SessionPlugin:
             removed[unused.file].append(unused)
         store = BaselineStore(self._options.baseline_dir)
         for file in sorted({*added, *removed}):
-            keys = [unused.key for unused in removed[file]]
+            keys = {unused.key for unused in removed[file]}
             try:
-                store.apply(file, FileUpdate(added[file], keys, test_files.get(file)))
+                store.apply(file, added[file], keys, test_files.get(file))
             except BaselineError as error:
                 changes.errors.append(str(error))
             else:
                 changes.written += len(added[file])
                 changes.deleted += removed[file]
 
-    def pytest_terminal_summary(
-        self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
-    ) -> None:
-        lines = self._lines(config.get_terminal_writer().fullwidth, config.get_verbosity() > 0)
-        if lines:
-            terminalreporter.write_sep("=", "torchmem")
-        for text, style in lines:
-            terminalreporter.write_line(text, **({style: True} if style else {}))
-
-    def _lines(self, width: int, verbose: bool) -> Sequence[TerminalLine]:
-        results = [final.result for final in self.final_results]
-        measurements = [measured for result in results for measured in result.measurements]
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        config = terminalreporter.config
+        width, verbose = config.get_terminal_writer().fullwidth, config.get_verbosity() > 0
+        summary = Summary(self.results, width, verbose=verbose)
         if self.changes is None:
-            # A budget is enforced without flags, so a note on its figure is shown without.
-            return summarize_notes(measurements, width, verbose=verbose)
-        return [
-            *summarize(measurements, width, verbose=verbose),
-            *unmeasured_lines(results, width, verbose=verbose),
-            *baseline_lines(self.changes, measurements, width, verbose=verbose),
-        ]
+            # A budget is enforced without any flag, so a note on its figure is shown too.
+            summary.add_notes()
+        else:
+            summary.add_measurements()
+            summary.add_unmeasured()
+            summary.add_baseline_changes(self.changes)
+        if summary.lines:
+            terminalreporter.write_sep("=", "torchmem")
+        for text, style in summary.lines:
+            terminalreporter.write_line(text, **({style: True} if style else {}))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_torchmem.baselines.defined_tests import DefinedTests
+from pytest_torchmem.baselines.entries import file_for
 from pytest_torchmem.baselines.pruning import UnusedEntry, checked_keys, unused_by_missing_test
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError
@@ -23,6 +24,9 @@ from pytest_torchmem.plugin.node_ids import NAME_AS_COLLECTED, location_of, name
 WORKER_OUTPUT = "torchmem_uncollected"
 _CONDITIONAL = "its file may define the test on another machine"
 _PARAMETERS = "its parameters are computed, so they may differ on another machine"
+
+_Scope = pytest.Module | pytest.Class
+_defined_tests = lru_cache(maxsize=16)(DefinedTests)
 
 
 class Uncollected(NamedTuple):
@@ -50,11 +54,11 @@ class StaleEntryPlugin:
             node.stash[NAME_AS_COLLECTED] = node.name
         # Subclasses of Module, such as doctest's, find other tests in the same file.
         if type(collector) is pytest.Module or isinstance(collector, pytest.Class):
-            # --lf answers for files without a failure, and does not look into them.
+            # For a file without a failure, --lf reports no tests and does not collect it.
             unread = not report.result and collector.config.getoption("lf", False)
             if report.passed and not unread:
                 try:
-                    self._compare(collector, report.result)
+                    self._compare(collector, report)
                 except BaselineError as error:
                     self.uncollected.errors.add(str(error))
         return report
@@ -65,24 +69,18 @@ class StaleEntryPlugin:
         if (output := getattr(session.config, "workeroutput", None)) is not None:
             output[WORKER_OUTPUT] = encode(self.uncollected)
 
-    def _compare(
-        self,
-        collector: pytest.Module | pytest.Class,
-        found: Iterable[pytest.Item | pytest.Collector],
-    ) -> None:
-        file = location_of(collector).baseline_file
+    def _compare(self, collector: _Scope, report: pytest.CollectReport) -> None:
+        file = file_for(location_of(collector).path)
         tests = self._store.tests(file)
         if file not in self._scopes:
             self._scopes[file] = _by_scope(tests)
-        scope = _CollectedScope(collector, found)
+        scope = _CollectedScope(collector, report)
         for name, inside in self._scopes[file].get(name_in_file(collector), {}).items():
             if name not in scope.found and scope.could_yield(name):
                 for test in inside:
-                    keys = checked_keys(tests[test], measure_all=self._measure_all)
-                    if keys:
-                        self.uncollected.unused_entries.update(
-                            unused_by_missing_test(file, keys, scope.keep_reason(name))
-                        )
+                    if keys := checked_keys(tests[test], measure_all=self._measure_all):
+                        unused = unused_by_missing_test(file, keys, scope.keep_reason(name))
+                        self.uncollected.unused_entries.update(unused)
 
 
 def _by_scope(tests: Iterable[str]) -> dict[str, dict[str, list[str]]]:
@@ -97,26 +95,17 @@ def _by_scope(tests: Iterable[str]) -> dict[str, dict[str, list[str]]]:
     return scopes
 
 
-@lru_cache(maxsize=16)
-def _defined_tests(path: Path) -> DefinedTests:
-    return DefinedTests(path)
-
-
 class _CollectedScope:
     """A module or class, as it was collected and as it is written."""
 
-    def __init__(
-        self,
-        collector: pytest.Module | pytest.Class,
-        found: Iterable[pytest.Item | pytest.Collector],
-    ) -> None:
+    def __init__(self, collector: _Scope, report: pytest.CollectReport) -> None:
         self._collector = collector
         self._path = [name for name in name_in_file(collector).split("::") if name]
-        self.found = {node.name: node for node in found}
+        self.found = {node.name: node for node in report.result}
         self._functions = {name.partition("[")[0]: node for name, node in self.found.items()}
 
     def could_yield(self, name: str) -> bool:
-        """Doctests share the file, under the module's name or a dotted one."""
+        """False for doctests, which share the baseline file under dotted or module names."""
         module = self._collector.module
         is_doctest = name == module.__name__ and ">>>" in (module.__doc__ or "")
         return name.partition("[")[0].isidentifier() and not is_doctest
@@ -130,7 +119,7 @@ class _CollectedScope:
             # Decorators such as parameterized.expand replace test_a by test_a_0, test_a_1, ...
             stems = {function[:n] for n, char in enumerate(f"{function}_") if char == "_"}
             may_gain_names = _defined_tests(self._collector.path).may_gain_names(self._path)
-            return _CONDITIONAL if may_gain_names or stems & self._uncollected else ""
+            return _CONDITIONAL if may_gain_names or stems & self._uncollected_names else ""
         except (OSError, SyntaxError, ValueError, RecursionError):
             return "the source of its file cannot be read"
 
@@ -150,7 +139,7 @@ class _CollectedScope:
         return _defined_tests(collector.path).fixed_arguments(self._path)
 
     @cached_property
-    def _uncollected(self) -> set[str]:
+    def _uncollected_names(self) -> set[str]:
         names = _defined_tests(self._collector.path).names(self._path)
         for cls in getattr(self._collector.obj, "__mro__", ()):
             file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""

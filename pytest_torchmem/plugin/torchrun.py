@@ -1,43 +1,43 @@
 """Under torchrun, fails a test on all ranks if its figures fail on any.
 
 Otherwise ``-x`` or a rerun would send one rank another way than the rest, who would then wait for
-it in their next collective.
+it in their next collective. The ranks talk through torchrun's key-value store, since a collective
+would be mixed up with the tests' own, and would hang if a rank never came.
 """
 
 import os
+import time
 from collections import Counter
 from collections.abc import Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import Any
 
 import pytest
 
 from pytest_torchmem.multiprocess.ranks import Rank
 from pytest_torchmem.plugin.detection import uses_torchmem
 
-if TYPE_CHECKING:
-    from pytest_torchmem.multiprocess.rank_store import RankStore
-
-TIMEOUT = 60.0
-_END = "the end"
+_TIMEOUT, _POLL_INTERVAL = 60.0, 0.005  # Seconds.
 
 
-def store_address() -> tuple[str, int] | None:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
-    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+def has_torchrun_store() -> bool:
+    # A pytest that a test has started inherits the variables, but is not one of torchrun's ranks.
+    uses_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return uses_store and "PYTEST_CURRENT_TEST" not in os.environ
 
 
 class TorchrunPlugin:
     """Exchanges failures after each test. If that breaks down, a rank still fails on its own."""
 
-    def __init__(self, rank: Rank, address: tuple[str, int], *, measure_all: bool) -> None:
-        self._rank, self._address, self._measure_all = rank, address, measure_all
-        self._store: RankStore | None = None
+    def __init__(self, rank: Rank, *, measure_all: bool) -> None:
+        self._rank, self._measure_all = rank, measure_all
+        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._store: Any = None
         self._in_step = True
         self._attempts: Counter[str] = Counter()
         self._topic: str | None = None
-        """Of the running test, until this rank has sent its message."""
+        """Names the running test in the store's keys, until this rank has sent its message."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -49,7 +49,7 @@ class TorchrunPlugin:
     def exchange(self, failure: str) -> list[str]:
         """Sends this rank's failure, or an empty string, and returns those of the others."""
         topic = self._send(failure)
-        messages = self._gather(topic) if topic else []
+        messages = self._gather(topic) if topic and self._in_step else []
         return [
             f"{Rank(number, self._rank.world_size)} failed this test:\n\n{text}"
             for number, text in enumerate(messages)
@@ -65,7 +65,7 @@ class TorchrunPlugin:
     def pytest_unconfigure(self) -> None:
         """torchrun kills all ranks once one has failed, even those still writing baselines."""
         if self._store is not None:
-            self._topic = _END
+            self._topic = "the end"
             self.exchange("")
 
     def _send(self, text: str) -> str | None:
@@ -73,17 +73,28 @@ class TorchrunPlugin:
         if topic is not None:
             with suppress(RuntimeError):
                 if self._store is None:
-                    from pytest_torchmem.multiprocess.rank_store import RankStore
-
-                    self._store = RankStore(self._rank, self._address, TIMEOUT)
-                self._store.send(topic, text)
+                    self._store = self._connect()
+                self._store.set(f"{self._rank.number}/{topic}", text)
                 return topic
         return None
 
+    def _connect(self) -> object:
+        import torch
+
+        dist: Any = torch.distributed
+        store = dist.TCPStore(*self._address, is_master=False, timeout=timedelta(seconds=_TIMEOUT))
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"torchmem/{restarts}", store)
+
     def _gather(self, topic: str) -> list[str]:
-        messages = None
+        """Each rank's message, or none at all if one has not come within the timeout."""
+        keys = [f"{number}/{topic}" for number in range(self._rank.world_size)]
+        deadline = time.monotonic() + _TIMEOUT
         with suppress(RuntimeError):
-            messages = self._store.gather(topic) if self._store and self._in_step else None
+            while not (ready := self._store.check(keys)) and time.monotonic() <= deadline:
+                time.sleep(_POLL_INTERVAL)
+            if ready:
+                return [self._store.get(key).decode() for key in keys]
         # Ranks that run different tests would otherwise wait at every one.
-        self._in_step = messages is not None
-        return messages or []
+        self._in_step = False
+        return []

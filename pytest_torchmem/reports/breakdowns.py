@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pytest_torchmem.checks.report_details import Breakdown, LineShare, ReportDetails
+from pytest_torchmem.checks.report_details import Breakdown, ReportDetails
 from pytest_torchmem.figures import FLOP_PARTS, unit_of
 from pytest_torchmem.text.tables import short_path, shorten
-from pytest_torchmem.text.units import Unit
 
 _LONGEST_CELL = 120
 _NEGLIGIBLE = 200  # Times smaller than the first row.
@@ -34,26 +33,31 @@ def changed_figures(details: ReportDetails) -> list[list[str]]:
 
 
 def leading(rows: Sequence[_Row], most: int, size: Callable[[_Row], int]) -> list[_Row]:
+    """The first rows, without those that are negligible beside the very first."""
     return [row for row in rows[:most] if size(row) * _NEGLIGIBLE >= size(rows[0])]
 
 
 def layer_table(figure: str, breakdown: Breakdown, rows: int, *, compared: bool) -> Table:
-    unit, shown = unit_of(figure), leading(breakdown.layers, rows, lambda part: abs(part.change))
+    unit, shown = unit_of(figure), leading(breakdown.layers, rows, lambda one: abs(one.change))
     more = breakdown.more_layers + len(breakdown.layers) - len(shown)
-    labelled = [(shorten(part.label, _LONGEST_CELL), part) for part in shown]
+    labelled = [(shorten(share.label, _LONGEST_CELL), share) for share in shown]
     if not compared:
-        cells = [[label, unit.format(part.now)] for label, part in labelled]
+        cells = [[label, unit.format(share.now)] for label, share in labelled]
         return Table(["layer", "now"], "<>", cells, more)
     cells = [
-        [label, *unit.format_pair(part.baseline, part.now), unit.format_change(part.change)]
-        for label, part in labelled
+        [label, *unit.format_pair(share.baseline, share.now), unit.format_change(share.change)]
+        for label, share in labelled
     ]
     return Table(["layer", "baseline", "now", "change"], "<>>>", cells, more)
 
 
 def line_table(figure: str, breakdown: Breakdown, rows: int) -> Table:
-    shown = leading(breakdown.lines, rows, lambda line: line.amount)
-    cells = [_line_cells(line, unit_of(figure)) for line in shown]
+    cells = []
+    for line in leading(breakdown.lines, rows, lambda line: line.amount):
+        operator = line.operator + (f" x{line.count}" if line.count > 1 else "")
+        place = f"{short_path(line.filename)}:{line.lineno}" if line.filename else ""
+        texts = (shorten(text, _LONGEST_CELL) for text in (operator, place, line.text))
+        cells.append([unit_of(figure).format(line.amount), *texts])
     more = breakdown.more_lines + len(breakdown.lines) - len(cells)
     return Table(["now", "operator", "line", "source"], "><<<", cells, more)
 
@@ -62,10 +66,3 @@ def edit_lines(details: ReportDetails, rows: int) -> list[str]:
     shown = [shorten(edit, 2 * _LONGEST_CELL) for edit in details.edits[:rows]]
     more = details.more_edits + len(details.edits) - len(shown)
     return [*shown, f"and {more} more"] if more else shown
-
-
-def _line_cells(line: LineShare, unit: Unit) -> list[str]:
-    operator = line.operator + (f" x{line.times}" if line.times > 1 else "")
-    place = f"{short_path(line.filename)}:{line.lineno}" if line.filename else ""
-    texts = (shorten(text, _LONGEST_CELL) for text in (operator, place, line.text))
-    return [unit.format(line.amount), *texts]

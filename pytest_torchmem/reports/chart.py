@@ -1,19 +1,19 @@
 """Lays out the picture of a timeline, in the units of its SVG."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pytest_torchmem.measurement import BANDS, TimelinePoint
 from pytest_torchmem.text.units import BYTES
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 78, 836, 30, 320
-_MOST_TICKS = 5
+_MAX_TICKS = 5
 _LINE_HEIGHT = 16
 _ROOM_FOR_PHASE_NAME = 70
 _MARGIN = 0.02  # Of the traffic, for the states before and after the step to be seen.
 _HEADROOM = 1.06
 _FARTHEST_LIMIT = 2  # Times the peak. Drawing a limit beyond it would flatten the step.
+_Value = TypeVar("_Value")
 
 
 class Area(NamedTuple):
@@ -29,10 +29,7 @@ class PhaseSpan(NamedTuple):
     phase: str
     x: float
     width: float
-
-    @property
-    def has_room_for_name(self) -> bool:
-        return self.width >= _ROOM_FOR_PHASE_NAME
+    has_room_for_name: bool
 
 
 class Level(NamedTuple):
@@ -45,90 +42,63 @@ class Level(NamedTuple):
     label_y: float
 
 
-class Chart(NamedTuple):
-    """All that the template chart.html draws."""
+class Chart:
+    """All that the template chart.html draws. ``budget`` and ``baseline`` are the peak's."""
 
-    areas: list[Area]
-    """The highest first."""
-    spans: list[PhaseSpan]
-    ticks: list[tuple[float, str]]
-    levels: list[Level]
-    peak_x: float
-    peak_y: float
-    left: int = _LEFT
-    right: int = _RIGHT
-    top: int = _TOP
-    bottom: int = _BOTTOM
+    left, right, top, bottom = 78, 836, 30, 320
 
+    def __init__(
+        self, timeline: Sequence[TimelinePoint], budget: int | None, baseline: int | None
+    ) -> None:
+        totals = [sum(point.amounts) for point in timeline]
+        peak = max(totals)
+        named = {"budget": budget, "peak": peak, "baseline": baseline}
+        amounts = {name: amount for name, amount in named.items() if amount is not None}
+        self._ceiling = _HEADROOM * max(n for n in amounts.values() if n <= _FARTHEST_LIMIT * peak)
+        self._timeline, self._edges = timeline, self._column_edges(timeline)
+        fullest = totals.index(peak)
+        self.peak_x = round((self._edges[fullest] + self._edges[fullest + 1]) / 2, 1)
+        self.peak_y = self._y(peak)
+        self.areas = [
+            Area(BANDS[band], self._outline(band), timeline[fullest].amounts[band])
+            for band in reversed(range(len(BANDS)))
+            if any(point.amounts[band] for point in timeline)
+        ]
+        self.spans = []
+        for phase, start, end in self._runs(point.phase for point in timeline):
+            width = round(end - start, 1)
+            self.spans.append(PhaseSpan(phase, start, width, width >= _ROOM_FOR_PHASE_NAME))
+        step = next(1 << power for power in count() if (1 << power) * _MAX_TICKS >= self._ceiling)
+        self.ticks = [(self._y(n), BYTES.format(n)) for n in range(0, int(self._ceiling) + 1, step)]
+        self.levels = list(self._levels(amounts))
 
-def chart_of(
-    timeline: Sequence[TimelinePoint], budget: int | None, baseline: int | None
-) -> Chart | None:
-    """``budget`` and ``baseline`` are the peak's. A step that held nothing has no chart."""
-    totals = [sum(point.amounts) for point in timeline]
-    if not (peak := max(totals, default=0)):
-        return None
-    named = {"budget": budget, "peak": peak, "baseline": baseline}
-    amounts = {name: amount for name, amount in named.items() if amount is not None}
-    ceiling = _HEADROOM * max(n for n in amounts.values() if n <= _FARTHEST_LIMIT * peak)
-    fullest, edges = totals.index(peak), _edges(timeline)
-    areas = [
-        Area(band, _outline(timeline, index, edges, ceiling), at_peak)
-        for index, (band, at_peak) in enumerate(zip(BANDS, timeline[fullest].amounts, strict=True))
-        if any(point.amounts[index] for point in timeline)
-    ]
-    return Chart(
-        areas[::-1],
-        _spans(timeline, edges),
-        _ticks(ceiling),
-        _levels(amounts, ceiling),
-        round((edges[fullest] + edges[fullest + 1]) / 2, 1),
-        _y(peak, ceiling),
-    )
+    def _column_edges(self, timeline: Sequence[TimelinePoint]) -> list[float]:
+        """Where each point's column starts, and where the last one ends."""
+        traffic = timeline[-1].traffic
+        margin = _MARGIN * traffic or 1
+        scale = (self.right - self.left) / (traffic + 2 * margin)
+        inner = [round(self.left + scale * (margin + point.traffic), 1) for point in timeline[:-1]]
+        return [self.left, *inner, self.right]
 
+    def _y(self, amount: int) -> float:
+        return round(self.bottom - (self.bottom - self.top) * amount / self._ceiling, 1)
 
-def _edges(timeline: Sequence[TimelinePoint]) -> list[float]:
-    """Where each point's column starts, and where the last one ends."""
-    traffic = timeline[-1].traffic
-    margin = _MARGIN * traffic or 1
-    scale = (_RIGHT - _LEFT) / (traffic + 2 * margin)
-    inner = [round(_LEFT + scale * (margin + point.traffic), 1) for point in timeline[:-1]]
-    return [_LEFT, *inner, _RIGHT]
+    def _runs(self, values: Iterable[_Value]) -> Iterator[tuple[_Value, float, float]]:
+        """Takes a value for each point, and gives each run of equal ones with its two edges."""
+        end = 0
+        for value, run in groupby(values):
+            start, end = end, end + len(list(run))
+            yield value, self._edges[start], self._edges[end]
 
+    def _outline(self, band: int) -> str:
+        tops = (self._y(sum(point.amounts[: band + 1])) for point in self._timeline)
+        steps = "".join(f"V{y:g}H{end:g}" for y, _, end in self._runs(tops))
+        return f"M{self.left} {self.bottom}{steps}V{self.bottom}Z"
 
-def _y(amount: int, ceiling: float) -> float:
-    return round(_BOTTOM - (_BOTTOM - _TOP) * amount / ceiling, 1)
-
-
-def _outline(
-    timeline: Sequence[TimelinePoint], band: int, edges: list[float], ceiling: float
-) -> str:
-    path, position = f"M{_LEFT} {_BOTTOM}", 0
-    for y, run in groupby(_y(sum(point.amounts[: band + 1]), ceiling) for point in timeline):
-        position += len(list(run))
-        path += f"V{y:g}H{edges[position]:g}"
-    return f"{path}V{_BOTTOM}Z"
-
-
-def _spans(timeline: Sequence[TimelinePoint], edges: list[float]) -> list[PhaseSpan]:
-    spans, position = [], 0
-    for phase, run in groupby(point.phase for point in timeline):
-        start = edges[position]
-        position += len(list(run))
-        spans.append(PhaseSpan(phase, start, round(edges[position] - start, 1)))
-    return spans
-
-
-def _ticks(ceiling: float) -> list[tuple[float, str]]:
-    step = next(1 << power for power in count() if (1 << power) * _MOST_TICKS >= ceiling)
-    return [(_y(n, ceiling), BYTES.format(n)) for n in range(0, int(ceiling) + 1, step)]
-
-
-def _levels(amounts: dict[str, int], ceiling: float) -> list[Level]:
-    """From the top down, with labels moved apart where their lines are close."""
-    levels, label_y = [], -float(_LINE_HEIGHT)
-    for name, amount in sorted(amounts.items(), key=lambda item: -item[1]):
-        y = _y(amount, ceiling) if amount <= ceiling else None
-        label_y = max(y or _TOP - _LINE_HEIGHT, label_y + _LINE_HEIGHT)
-        levels.append(Level(name, amount, y, label_y))
-    return levels
+    def _levels(self, amounts: dict[str, int]) -> Iterator[Level]:
+        """From the top down, with labels moved apart where their lines are close."""
+        label_y = -float(_LINE_HEIGHT)
+        for name, amount in sorted(amounts.items(), key=lambda item: -item[1]):
+            y = self._y(amount) if amount <= self._ceiling else None
+            label_y = max(y or self.top - _LINE_HEIGHT, label_y + _LINE_HEIGHT)
+            yield Level(name, amount, y, label_y)

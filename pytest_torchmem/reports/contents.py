@@ -1,29 +1,25 @@
 """What a report says, whatever its format."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import is_predicted
 from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.checks.report_details import ReportDetails
-from pytest_torchmem.checks.results import ItemResult
-from pytest_torchmem.reports.baseline_changes import (
-    BaselineChanges,
-    baseline_lines,
-    unmeasured_lines,
-)
+from pytest_torchmem.checks.results import BaselineChanges, ItemResult
+from pytest_torchmem.reports.summary import Summary
 from pytest_torchmem.reports.wording import label_of, status_counts
 
 
-class ReportItem(NamedTuple):
+class ReportRecord(NamedTuple):
     """One measurement in a report."""
 
     test: str
     name: str
     device: str
     passed: bool
-    """Whether its test did."""
+    """Whether its test passed."""
     findings: list[Finding]
     details: ReportDetails
 
@@ -40,22 +36,23 @@ class ReportItem(NamedTuple):
         return label_of(self.test, self.name)
 
 
-class Report(NamedTuple):
+class Report:
     """All that the Markdown, JSON and HTML reports are rendered from."""
 
-    records: list[ReportItem]
-    """Worst first."""
-    passed: bool
-    failed_tests: int
-    unmeasured: dict[str, str]
-    """For each test that ``--torchmem-all`` passed over, why."""
-    changes: BaselineChanges
-    closing_lines: list[str]
-    """``unmeasured`` and ``changes``, in the words of the terminal's summary."""
-
-    @property
-    def counts_text(self) -> str:
-        return status_counts(record.status for record in self.records)
+    def __init__(
+        self, results: Sequence[ItemResult], changes: BaselineChanges, passed: bool, failures: int
+    ) -> None:
+        self.changes, self.passed, self.failed_tests = changes, passed, failures
+        self.unmeasured = {one.test_id: one.unmeasured for one in results if one.unmeasured}
+        self.records = [record for result in results for record in _records_of(result)]
+        self.records.sort(key=lambda record: (record.findings[0].order, record.test, record.name))
+        self.counts_text = status_counts(record.status for record in self.records)
+        summary = Summary(results, sys.maxsize, verbose=True)
+        summary.add_baseline_changes(changes)
+        summary.add_unmeasured()
+        self.closing_lines = [text for text, _ in summary.lines]
+        # Errors lead, so that they are the last to be cut.
+        self.closing_lines.sort(key=lambda text: not text.startswith("ERROR"))
 
     @property
     def warning(self) -> str:
@@ -82,33 +79,8 @@ class Report(NamedTuple):
         return f"If a change is intended, {', then '.join(steps)}." if steps else ""
 
 
-def build_report(
-    results: Sequence[tuple[ItemResult, bool]],
-    changes: BaselineChanges,
-    *,
-    passed: bool,
-    failed_tests: int,
-) -> Report:
-    """Each result comes with whether its test passed."""
-    records, measurements, unmeasured = [], [], {}
-    for result, test_passed in results:
-        test = result.test_id
-        if result.unmeasured:
-            unmeasured[test] = result.unmeasured
-        for measured in result.measurements:
-            assert measured.details is not None
-            _, name, device = measured.key
-            records.append(
-                ReportItem(test, name, device, test_passed, measured.findings, measured.details)
-            )
-            measurements.append(measured)
-    records.sort(key=lambda record: (record.findings[0].order, record.test, record.name))
-    lines = [
-        *baseline_lines(changes, measurements, sys.maxsize, verbose=True),
-        *unmeasured_lines((result for result, _ in results), sys.maxsize, verbose=True),
-    ]
-    # Errors lead, so that they are the last to be cut.
-    closing_lines = sorted(
-        (line.text for line in lines), key=lambda text: not text.startswith("ERROR")
-    )
-    return Report(records, passed, failed_tests, unmeasured, changes, closing_lines)
+def _records_of(result: ItemResult) -> Iterator[ReportRecord]:
+    for one in result.measurements:
+        assert one.details is not None
+        _, name, device = one.key
+        yield ReportRecord(result.test_id, name, device, result.passed, one.findings, one.details)

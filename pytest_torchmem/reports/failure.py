@@ -4,16 +4,15 @@ from collections.abc import Iterable, Sequence
 
 from pytest_torchmem.baselines.entries import is_predicted
 from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
-from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status, is_flop_part
 from pytest_torchmem.checks.report_details import Breakdown
 from pytest_torchmem.figures import FIGURES, PER_LAYER, parts_of, unit_of
-from pytest_torchmem.measurement import Source, source_lines
+from pytest_torchmem.measurement import source_lines
 from pytest_torchmem.notes import Note
 from pytest_torchmem.reports.breakdowns import layer_table, leading
 from pytest_torchmem.reports.wording import change_text
 from pytest_torchmem.text.tables import note_lines, printable, table, wrap
-from pytest_torchmem.text.units import FLOPS, Unit
+from pytest_torchmem.text.units import FLOPS
 
 _ROWS = 6
 
@@ -36,7 +35,7 @@ def describe(failures: Sequence[tuple[Comparison, Sequence[Finding]]], command: 
                 breakdown = []
             shown.append(breakdown)
             paragraphs += [headline, *map(_indented, breakdown)]
-        paragraphs += map(_indented, _context(comparison))
+        paragraphs += map(_indented, _edits_and_notes(comparison))
     statuses = {finding.status for _, findings in failures for finding in findings}
     advice = []
     if Status.IMPROVED in statuses:
@@ -48,8 +47,8 @@ def describe(failures: Sequence[tuple[Comparison, Sequence[Finding]]], command: 
     return "\n\n".join("\n".join(lines) for lines in [*paragraphs, advice] if lines)
 
 
-def describe_unenforced(budget: Budget) -> str:
-    return _with_reason(budget.figure, "has a budget, but no measurement of this test has it.")
+def describe_unenforced(figure: str) -> str:
+    return _with_reason(figure, "has a budget, but no measurement of this test has it.")
 
 
 def describe_unmeasured(reason: str, command: str) -> str:
@@ -72,24 +71,21 @@ def _with_reason(figure: str, problem: str) -> str:
 
 
 def _headline(finding: Finding, comparison: Comparison) -> str:
-    name, figure, unit = comparison.measurement.name, finding.figure, unit_of(finding.figure)
+    name, device = comparison.measurement.name, comparison.measurement.device
+    figure, unit = finding.figure, unit_of(finding.figure)
     if finding.status is Status.MISSING:
         return (
-            f"no baseline for {name!r} on {comparison.measurement.device}, though the project has "
-            "others. Is the test or the measurement new, or renamed?"
+            f"no baseline for {name!r} on {device}, though the project has others. "
+            "Is the test or the measurement new, or renamed?"
         )
     where = "" if name == "step" else f" in {name!r}"
     if finding.status is Status.NEW:
-        what = (
-            f"{figure}{where}"
-            if comparison.baseline
-            else f"{name!r} on {comparison.measurement.device}"
-        )
+        what = f"{figure}{where}" if comparison.baseline else f"{name!r} on {device}"
         return f"no baseline for {what}, which --torchmem-strict requires."
     if finding.expected is None or finding.now is None:
         return _with_reason(figure, f"has a baseline{where}, but is no longer measured.")
     expected, now = unit.format_pair(finding.expected, finding.now)
-    if is_predicted(device := comparison.measurement.device):
+    if is_predicted(device):
         where += f", as predicted for {device.partition(':')[2]}"
     if finding.status is Status.OVER_BUDGET:
         return f"{figure} over budget{where}: {now} > {expected} ({change_text(finding)})"
@@ -115,31 +111,28 @@ def _breakdown_lines(finding: Finding, comparison: Comparison) -> list[list[str]
         return []
     else:
         baseline = comparison.baseline
-    grown = [part for part in layer_shares(figure, baseline, comparison.entry) if part.change > 0]
+    grown = [one for one in layer_shares(figure, baseline, comparison.entry) if one.change > 0]
     edited = edits_between(baseline, comparison.entry).changed if baseline else {}
     sources = sources_behind(comparison.measurement.sources.get(figure, ()), grown, edited)
-    return [_layer_lines(figure, grown, compared=bool(baseline)), _source_lines(sources, unit)]
+    top = leading(sources, _ROWS, lambda source: source.amount)
+    title = f"largest {'operators' if unit is FLOPS else 'tensors'} behind it"
+    layers = _layer_lines(figure, grown, compared=bool(baseline))
+    return [layers, [title, *source_lines(top, unit)] if top else []]
 
 
-def _layer_lines(figure: str, parts: list[LayerShare], *, compared: bool) -> list[str]:
-    if all(part.layer is None for part in parts) and not (parts and compared):
+def _layer_lines(figure: str, shares: list[LayerShare], *, compared: bool) -> list[str]:
+    if all(share.layer is None for share in shares) and not (shares and compared):
         return []
-    cells = layer_table(figure, Breakdown(parts, 0, [], 0), _ROWS, compared=compared)
+    cells = layer_table(figure, Breakdown(shares, 0, [], 0), _ROWS, compared=compared)
     lines = table(cells.rows, cells.align, cells.headers)
-    if rest := parts[len(cells.rows) :]:
-        amount, unit = sum(part.change for part in rest), unit_of(figure)
+    if rest := shares[len(cells.rows) :]:
+        amount, unit = sum(share.change for share in rest), unit_of(figure)
         total = unit.format_change(amount) if compared else unit.format(amount)
         lines.append(f"and {len(rest)} more, {total} in all")
     return lines
 
 
-def _source_lines(sources: Sequence[Source], unit: Unit) -> list[str]:
-    top = leading(sources, _ROWS, lambda source: source.amount)
-    title = f"largest {'operators' if unit is FLOPS else 'tensors'} behind it"
-    return [title, *source_lines(top, unit)] if top else []
-
-
-def _context(comparison: Comparison) -> list[list[str]]:
+def _edits_and_notes(comparison: Comparison) -> list[list[str]]:
     """What holds for all of a measurement's findings."""
     edits = []
     if comparison.baseline is not None:

@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 from pytest_torchmem.baselines.entries import environment
-from pytest_torchmem.baselines.pruning import UnusedEntry
-from pytest_torchmem.checks.comparison import Finding, Status
-from pytest_torchmem.checks.report_details import Breakdown, LineShare
-from pytest_torchmem.reports.contents import Report, ReportItem
+from pytest_torchmem.checks.comparison import Status
+from pytest_torchmem.checks.report_details import Breakdown
+from pytest_torchmem.reports.contents import Report, ReportRecord
 from pytest_torchmem.text.tables import short_path
 
 _VERSION = 1
@@ -16,7 +16,7 @@ _VERSION = 1
 
 def render(report: Report) -> str:
     counts = Counter(record.status for record in report.records)
-    deleted = set(report.changes.deleted)
+    stale = sorted(set(report.changes.stale) - set(report.changes.deleted))
     document = {
         "torchmem_report": _VERSION,
         "environment": environment(),
@@ -26,12 +26,15 @@ def render(report: Report) -> str:
         "counts": {status.name.lower(): counts[status] for status in Status},
         "measurements": list(map(_measurement, report.records)),
         "unmeasured": report.unmeasured,
-        "stale": [_stale(unused) for unused in report.changes.stale if unused not in deleted],
+        "stale": [
+            {"file": file, "test": test, "name": name, "device": device}
+            for file, (test, name, device), _ in stale
+        ],
     }
     return json.dumps(document, indent=1) + "\n"
 
 
-def _measurement(record: ReportItem) -> dict[str, Any]:
+def _measurement(record: ReportRecord) -> dict[str, Any]:
     details = record.details
     return {
         "test": record.test,
@@ -44,7 +47,10 @@ def _measurement(record: ReportItem) -> dict[str, Any]:
         "headroom": details.headroom,
         "baseline": details.baseline,
         "budgets": details.budgets,
-        "findings": list(map(_finding, record.findings)),
+        "findings": [
+            f._asdict() | {"status": f.status.name.lower(), "tolerance": f.tolerance or None}
+            for f in record.findings
+        ],
         "largest": {f: _breakdown(b, compared=False) for f, b in details.largest.items()},
         "changes": {f: _breakdown(b, compared=True) for f, b in details.changes.items()},
         "edits": details.edits,
@@ -54,43 +60,14 @@ def _measurement(record: ReportItem) -> dict[str, Any]:
     }
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
-    return {
-        "status": finding.status.name.lower(),
-        "figure": finding.figure,
-        "expected": finding.expected,
-        "now": finding.now,
-        "tolerance": finding.tolerance or None,
-    }
-
-
 def _breakdown(breakdown: Breakdown, *, compared: bool) -> dict[str, Any]:
+    keys = ("layer", "baseline", "now") if compared else ("layer", "now")
     return {
-        "layers": [
-            {
-                "layer": part.layer,
-                **({"baseline": part.baseline} if compared else {}),
-                "now": part.now,
-            }
-            for part in breakdown.layers
-        ],
+        "layers": [{key: getattr(share, key) for key in keys} for share in breakdown.layers],
         "more_layers": breakdown.more_layers,
-        "lines": list(map(_line, breakdown.lines)),
+        "lines": [
+            asdict(line) | {"filename": line.filename and short_path(line.filename)}
+            for line in breakdown.lines
+        ],
         "more_lines": breakdown.more_lines,
     }
-
-
-def _line(line: LineShare) -> dict[str, Any]:
-    return {
-        "amount": line.amount,
-        "count": line.times,
-        "operator": line.operator,
-        "filename": line.filename and short_path(line.filename),
-        "lineno": line.lineno,
-        "text": line.text,
-    }
-
-
-def _stale(unused: UnusedEntry) -> dict[str, str]:
-    test, name, device = unused.key
-    return {"file": unused.file, "test": test, "name": name, "device": device}

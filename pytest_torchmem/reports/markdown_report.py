@@ -1,30 +1,23 @@
 """The Markdown report, for a pull request's comment or a CI step's summary.
 
-Users' text only ever stands in code. Backslashes would stop Markdown, but not GitHub's mentions,
-issue links and emoji.
+Users' text always goes in a code span or block. Escaping it with backslashes would not stop
+GitHub's mentions, issue links and emoji.
 """
 
 import html
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pytest_torchmem.checks.comparison import Status, is_flop_part
-from pytest_torchmem.notes import with_code
-from pytest_torchmem.reports.breakdowns import (
-    Table,
-    changed_figures,
-    edit_lines,
-    layer_table,
-    line_table,
-)
-from pytest_torchmem.reports.contents import Report, ReportItem
+from pytest_torchmem.checks.report_details import Breakdown
+from pytest_torchmem.reports import breakdowns
+from pytest_torchmem.reports.contents import Report, ReportRecord
 from pytest_torchmem.reports.truncation import Section, truncate
-from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of
+from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of, labels_by_note
 from pytest_torchmem.text.tables import printable, shorten, table
 
 # GitHub's limit is 65,536 characters. Bytes are never fewer, and a bot may add a line of its own.
-_MOST_BYTES = 65_000
+_MAX_BYTES = 65_000
 _ROWS = 6
 _LONGEST_NAME = 160
 _LONGEST_NOTE = 600
@@ -57,10 +50,10 @@ def render(report: Report) -> str:
         Section("notes", "Notes:\n\n", _notes(report.records), "\n"),
         Section("closing lines", f"{fence}text\n", closing_lines, f"{fence}\n\n"),
     ]
-    return truncate(opening, sections, _MOST_BYTES).rstrip() + "\n"
+    return truncate(opening, sections, _MAX_BYTES).rstrip() + "\n"
 
 
-def _rows(record: ReportItem) -> str:
+def _rows(record: ReportRecord) -> str:
     name = _code(record.label, _LONGEST_NAME)
     if record.device != "cpu":
         name += f" on {_code(record.device, _LONGEST_NAME)}"
@@ -77,57 +70,47 @@ def _rows(record: ReportItem) -> str:
                 figure + " (predicted)" * record.predicted,
                 *amounts,
             ]
-            # Otherwise a narrow column parts a number from its unit.
+            # Otherwise a narrow column would break the line between a number and its unit.
             cells[3:] = [cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells[3:]]
             rows.append(f"| {' | '.join(cells)} |\n")
     return "".join(rows)
 
 
-def _layers(record: ReportItem) -> str:
+def _layers(record: ReportRecord) -> str:
     details, predicted = record.details, " (predicted)" * record.predicted
     over = [f.figure for f in record.findings if f.status is Status.OVER_BUDGET]
     moved = {f.figure for f in record.findings if f.status in (Status.REGRESSED, Status.IMPROVED)}
-    breakdowns = [
-        (f"{figure}{predicted}, over budget", figure, details.largest[figure], False)
-        for figure in over
-        if figure in details.largest
-    ]
-    for figures in changed_figures(details):
-        if moved.intersection(figures):
-            title = f"change in {' and '.join(figures)}{predicted}"
-            breakdowns.append((title, figures[0], details.changes[figures[0]], True))
     paragraphs = []
-    for title, figure, breakdown, compared in breakdowns:
-        layers = layer_table(figure, breakdown, _ROWS, compared=compared)
-        lines = line_table(figure, breakdown, _ROWS)
-        paragraphs += [[title], _table_lines(layers), _table_lines(lines)]
-    paragraphs.append(list(map(printable, edit_lines(details, _ROWS))))
+    for figure in over:
+        if breakdown := details.largest.get(figure):
+            paragraphs.append([f"{figure}{predicted}, over budget"])
+            paragraphs += _tables(figure, breakdown, compared=False)
+    for figures in breakdowns.changed_figures(details):
+        if moved.intersection(figures):
+            paragraphs.append([f"change in {' and '.join(figures)}{predicted}"])
+            paragraphs += _tables(figures[0], details.changes[figures[0]], compared=True)
+    paragraphs.append(list(map(printable, breakdowns.edit_lines(details, _ROWS))))
     text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
     if not text:
         return ""
-    name, fence = (
-        html.escape(shorten(printable(record.label), _LONGEST_NAME)),
-        _backticks_for(text, 3),
-    )
+    name = html.escape(shorten(printable(record.label), _LONGEST_NAME))
+    fence = _backticks_for(text, 3)
     return (
         f"<details><summary>Layers and lines of <code>{name}</code></summary>\n\n"
         f"{fence}text\n{text}\n{fence}\n\n</details>\n\n"
     )
 
 
-def _table_lines(cells: Table) -> list[str]:
-    lines = table(cells.rows, cells.align, cells.headers) if cells.rows else []
-    return [f"  {line}" for line in lines + [f"and {cells.more} more"] * bool(cells.more)]
+def _tables(figure: str, breakdown: Breakdown, *, compared: bool) -> Iterator[list[str]]:
+    layers = breakdowns.layer_table(figure, breakdown, _ROWS, compared=compared)
+    for cells in (layers, breakdowns.line_table(figure, breakdown, _ROWS)):
+        lines = table(cells.rows, cells.align, cells.headers) if cells.rows else []
+        yield [f"  {line}" for line in lines + [f"and {cells.more} more"] * bool(cells.more)]
 
 
-def _notes(records: Sequence[ReportItem]) -> list[str]:
-    """Each note once, with the measurements that it is about."""
-    about: dict[str, list[str]] = defaultdict(list)
-    for record in records:
-        for note in record.details.notes:
-            about[with_code(note)].append(record.label)
+def _notes(records: Sequence[ReportRecord]) -> list[str]:
     items = []
-    for text, labels in about.items():
+    for text, labels in labels_by_note((one.label, one.details.notes) for one in records).items():
         who = ", ".join(_code(label, _LONGEST_NAME) for label in labels[:_NAMED_PER_NOTE])
         if more := len(labels[_NAMED_PER_NOTE:]):
             who += f" and {more} more"

@@ -20,10 +20,10 @@ class Section(NamedTuple):
     """It gets only the room that all other sections leave."""
 
 
-def truncate(opening: str, sections: Sequence[Section], most_bytes: int) -> str:
-    """Each section is sure of a small share. The rest goes to the first that can use it."""
+def truncate(opening: str, sections: Sequence[Section], max_bytes: int) -> str:
+    """Each section is guaranteed a small share. The rest goes to the first that can use it."""
     frames = "".join(section.head + section.tail for section in sections)
-    room = most_bytes - len((opening + frames).encode()) - _ROOM_FOR_NOTICE
+    room = max_bytes - len((opening + frames).encode()) - _ROOM_FOR_NOTICE
     kept = [0] * len(sections)
     needed = [index for index, section in enumerate(sections) if not section.dispensable]
     turns = [(index, int(room * _ASSURED_SHARE)) for index in needed]

@@ -1,11 +1,12 @@
 """The words that the summary, failures and reports have in common."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.figures import unit_of
+from pytest_torchmem.notes import Note, with_code
 
 STATUS_WORDS = {
     Status.OVER_BUDGET: "over budget",
@@ -32,6 +33,15 @@ def label_of(test: str, measurement: str) -> str:
 def status_counts(statuses: Iterable[Status]) -> str:
     counts = [f"{count} {STATUS_WORDS[status]}" for status, count in Counter(statuses).items()]
     return ", ".join(counts) or "no measurement was checked"
+
+
+def labels_by_note(labelled: Iterable[tuple[str, Iterable[Note]]]) -> dict[str, list[str]]:
+    """Each note's text once, with the labels of the measurements that have it."""
+    labels = defaultdict(list)
+    for label, notes in labelled:
+        for note in notes:
+            labels[with_code(note)].append(label)
+    return labels
 
 
 def cells_of(finding: Finding) -> list[str]:

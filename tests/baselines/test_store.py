@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from pytest_torchmem.baselines.store import BaselineStore, FileUpdate
+from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError
 from tests.checks.samples import entry, key
 
 WRITER = """
 import os, sys
 from pathlib import Path
-from pytest_torchmem.baselines.store import BaselineStore, FileUpdate
+from pytest_torchmem.baselines.store import BaselineStore
 from tests.checks.samples import entry, key
 
 def add(test):
-    BaselineStore(Path(sys.argv[1])).apply("a.json", FileUpdate({key(test): entry()}))
+    BaselineStore(Path(sys.argv[1])).apply("a.json", {key(test): entry()}, set(), None)
 """
 
 
@@ -27,7 +27,7 @@ def start(code, directory):
 
 
 def add(directory, test, file="a.json"):
-    BaselineStore(directory).apply(file, FileUpdate({key(test): entry()}))
+    BaselineStore(directory).apply(file, {key(test): entry()}, set(), None)
 
 
 def recorded(directory):
@@ -84,7 +84,7 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
 def test_no_file_is_written_that_could_not_be_read(tmp_path, monkeypatch):
     add(tmp_path, "old")
     size = (tmp_path / "a.json").stat().st_size
-    monkeypatch.setattr("pytest_torchmem.baselines.file_format.MOST_BYTES", size)
+    monkeypatch.setattr("pytest_torchmem.baselines.file_format.MAX_BYTES", size)
     with pytest.raises(BaselineError, match=r"cannot write .* over the limit"):
         add(tmp_path, "new")
     assert recorded(tmp_path) == {"old"}
@@ -101,7 +101,7 @@ def test_a_link_and_a_mode_outlast_an_update(tmp_path):
 
 def test_the_last_entry_takes_its_file_and_folders_along(tmp_path):
     add(tmp_path, "old", "deep/er/a.json")
-    BaselineStore(tmp_path).apply("deep/er/a.json", FileUpdate({}, [key("old")]))
+    BaselineStore(tmp_path).apply("deep/er/a.json", {}, {key("old")}, None)
     assert os.listdir(tmp_path) == []
 
 

@@ -1,8 +1,8 @@
-"""Entries and outcomes with chosen figures."""
+"""Entries and results with chosen figures."""
 
 from pytest_torchmem.baselines.entries import Entry, EntryKey, LayerEntry
 from pytest_torchmem.checks.comparison import compare, worst_first
-from pytest_torchmem.checks.results import MeasurementResult
+from pytest_torchmem.checks.results import ItemResult, MeasurementResult
 
 
 def key(test="test_a", measurement="step", device="cpu"):
@@ -17,6 +17,7 @@ def layer(class_name="Linear", settings=None, **amounts):
     return LayerEntry(class_name, settings or {}, amounts)
 
 
-def outcome(test, before, after, file="test_net.json", notes=(), layers=()):
+def result(test, before, after, file="test_net.json", notes=(), layers=()):
     findings = worst_first(compare(entry(**before), entry(**after), []))
-    return MeasurementResult(file, key(test), findings, list(layers), list(notes), None)
+    measured = MeasurementResult(file, key(test), findings, list(layers), tuple(notes), None)
+    return ItemResult(file, None, test, [measured])

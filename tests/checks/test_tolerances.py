@@ -52,6 +52,6 @@ def test_the_largest_change_allowed(settings, figure, baseline, most):
         ("flops=1 MiB", "not a number of FLOPs"),
     ],
 )
-def test_a_doubtful_tolerance_is_refused_with_the_cause(value, cause):
+def test_an_ambiguous_or_wrong_tolerance_is_refused_with_the_cause(value, cause):
     with pytest.raises(SettingError, match=re.escape(cause)):
         parse_tolerances(value)

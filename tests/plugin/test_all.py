@@ -18,7 +18,7 @@ def test_every_test_with_a_tensor_is_gated(project):
     assert project.peaks() == {"test_plain": 200, "test_marked": 200}
 
 
-def test_watching_changes_no_outcome(project):
+def test_measuring_all_changes_no_outcome(project):
     project.write("""
         import sys
 

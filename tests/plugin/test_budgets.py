@@ -146,7 +146,7 @@ def test_a_failure_or_skip_of_the_test_itself_comes_first(project):
     assert "over budget" not in prose_of(result)
 
 
-def test_a_doubt_about_a_budgeted_figure_is_printed_with_no_flag(project):
+def test_a_note_about_a_budgeted_figure_is_printed_with_no_flag(project):
     project.write("""
         import itertools
 

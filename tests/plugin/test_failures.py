@@ -85,7 +85,7 @@ def test_the_suggested_command_works_for_any_parameter_id(project):
 
 
 @pytest.mark.parametrize("folder", ["it's here", "-dash", "@at"])
-def test_the_suggested_command_repeats_what_decides_the_verdict(project, folder):
+def test_the_suggested_command_repeats_what_decides_the_outcome(project, folder):
     project.write(measured("test_a"), f"{folder}/test_net.py")
     flags = ["--torchmem-baseline-dir=my baselines", "-o", "torchmem_tolerance=0"]
     project.record(*flags, kib=1000)

@@ -1,4 +1,4 @@
-"""The instruments as methods of the fixture."""
+"""The profilers as methods of the fixture."""
 
 import pytest
 

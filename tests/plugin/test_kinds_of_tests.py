@@ -47,7 +47,7 @@ def test_unittest_is_gated_and_its_own_failures_are_not_saved(project):
 
 
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
-def test_subtests_are_judged_once_with_their_test(project):
+def test_subtests_are_checked_once_with_their_test(project):
     project.write("""
         @pytest.mark.parametrize("ending", ["good", "skip", "bad"])
         def test_a(torchmem, subtests, ending):

@@ -1,4 +1,4 @@
-"""Any way of spreading a run gives the verdicts, summary and files of a serial one."""
+"""Any way of spreading a run gives the outcomes, summary and files of a serial one."""
 
 import shutil
 
@@ -16,7 +16,7 @@ CONFTEST = """
     @pytest.fixture
     def pretend(torchmem, monkeypatch):
         made = []
-        finish = "pytest_torchmem.plugin.runtest.finish_measuring"
+        finish = "pytest_torchmem.plugin.runtest.finish_test"
         monkeypatch.setattr(finish, lambda fixture: (made, []))
 
         def add(kib, name="step", notes=()):
@@ -128,7 +128,7 @@ def test_real_measurements_reach_a_controller_that_never_loads_torch(project):
     assert project.peaks() == {"test_a": 100}
 
 
-def test_a_doubt_reaches_the_controller_with_no_flag(project):
+def test_a_note_reaches_the_controller_with_no_flag(project):
     project.file("conftest.py", CONFTEST)
     project.file(
         "test_a.py",

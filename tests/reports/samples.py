@@ -7,13 +7,12 @@ from pytest_torchmem.baselines.entries import EntryKey, entry_of
 from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.comparison import Comparison, check_budgets, compare, worst_first
 from pytest_torchmem.checks.report_details import details_of
-from pytest_torchmem.checks.results import ItemResult, result_of
+from pytest_torchmem.checks.results import BaselineChanges, ItemResult, result_of
 from pytest_torchmem.figures import Layer
 from pytest_torchmem.measurement import Measurement, Source, TimelinePoint
 from pytest_torchmem.multiprocess.serialization import decode, encode
 from pytest_torchmem.notes import Note
-from pytest_torchmem.reports.baseline_changes import BaselineChanges
-from pytest_torchmem.reports.contents import build_report
+from pytest_torchmem.reports.contents import Report
 
 
 def blank(kind, **known):
@@ -62,10 +61,11 @@ def result(test, before, after, *, budget=None, **keywords):
 
 
 def report(*results, errors=()):
-    ended = [(one, not one.measurements[0].findings[0].status.is_bad) for one in results]
-    failed = sum(not passed for _, passed in ended)
+    for one in results:
+        one.passed = not one.measurements[0].findings[0].status.is_bad
+    failed = sum(not one.passed for one in results)
     changes = BaselineChanges("baselines", False, False, False, errors=list(errors))
-    return build_report(ended, changes, passed=not (failed or errors), failed_tests=failed)
+    return Report(results, changes, passed=not (failed or errors), failures=failed)
 
 
 class Page(HTMLParser):

@@ -1,9 +1,10 @@
 import re
+from dataclasses import replace
 
 import pytest
 
 from pytest_torchmem.measurement import TimelinePoint
-from pytest_torchmem.reports.chart import chart_of
+from pytest_torchmem.reports.chart import Chart
 from pytest_torchmem.reports.html_report import render
 from tests.reports.samples import Page, report, result
 
@@ -19,7 +20,7 @@ def test_bands_are_stacked_to_scale_under_their_phases():
         TimelinePoint(200 + 100, "backward", (100, 0, 100, 0, 0, 200, 0)),
         TimelinePoint(200 + 100 + 200, "optimizer", (100, 0, 100, 0, 0, 0, 0)),
     ]
-    chart = chart_of(timeline, budget=800, baseline=200)
+    chart = Chart(timeline, budget=800, baseline=200)
     per_byte = (chart.bottom - chart.peak_y) / 400
     tops = {"activations": [100, 300, 400, 200], "gradients": [100, 200], "weights": [100]}
     assert [area.band for area in chart.areas] == list(tops)
@@ -38,8 +39,8 @@ def test_bands_are_stacked_to_scale_under_their_phases():
 
 def test_a_distant_budget_is_named_without_flattening_the_step():
     timeline = [TimelinePoint(0, "forward", (100, 0, 0, 0, 0, 0, 0))]
-    chart = chart_of(timeline, budget=100_000, baseline=100)
-    assert chart.peak_y == chart_of(timeline, None, None).peak_y
+    chart = Chart(timeline, budget=100_000, baseline=100)
+    assert chart.peak_y == Chart(timeline, None, None).peak_y
     budget, peak, baseline = chart.levels
     assert (budget.name, budget.y, peak.y) == ("budget", None, baseline.y)
     assert 0 < budget.label_y < peak.label_y - 14 < baseline.label_y - 2 * 14
@@ -74,7 +75,7 @@ def test_the_page_loads_nothing():
 def test_five_hundred_tests_are_a_list_with_the_worst_open():
     layers = [f"layer{n}" for n in range(25)]
     same = result("test_same", 100, 100, layers=layers)
-    others = [same._replace(test=f"test_same[{n}]") for n in range(499)]
+    others = [replace(same, test=f"test_same[{n}]") for n in range(499)]
     source = render(report(*others, result("test_worse", 100, 200, layers=layers)))
     assert re.findall(r"<details( open)?>", source) == [" open"] + [""] * 499
     assert source.index("test_worse") < source.index("test_same")

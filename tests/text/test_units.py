@@ -46,7 +46,7 @@ def test_amounts_as_people_type_them(unit, value, amount):
         (FLOPS, "2 GiB", "not a number of FLOPs"),
     ],
 )
-def test_doubtful_amounts_are_refused_with_the_cause(unit, value, cause):
+def test_ambiguous_or_wrong_amounts_are_refused_with_the_cause(unit, value, cause):
     with pytest.raises(SettingError, match=re.escape(cause)):
         unit.parse(value)
 

@@ -1,4 +1,4 @@
-"""How each test ended. Only reports tell: unittest and subtests fail without raising."""
+"""Reads how each test ended from its reports, as unittest and subtests fail without raising."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -18,16 +18,6 @@ class _Attempt:
     failed: bool = False
     skipped_in_part: bool = False
     finished: bool = False
-
-
-@dataclass(frozen=True)
-class FinalResult:
-    """A test's result, and how the test ended."""
-
-    result: ItemResult
-    passed: bool
-    complete: bool
-    """It passed with no subtest skipped, so it made every measurement that it has."""
 
 
 class ResultCollector:
@@ -55,21 +45,20 @@ class ResultCollector:
             if self._running.pop(key).result:
                 self._ended.append(attempt)
 
-    def final_results(self) -> list[FinalResult]:
+    def results(self) -> list[ItemResult]:
         """One for each test, in an order that does not depend on how they were run."""
-        by_test: dict[tuple[str, str], list[FinalResult]] = defaultdict(list)
+        by_test: dict[tuple[str, str], list[ItemResult]] = defaultdict(list)
         for attempt in (*self._ended, *self._running.values()):
             if result := attempt.result:
+                result.passed = attempt.finished and not attempt.failed
+                result.complete = result.passed and not attempt.skipped_in_part
                 others = by_test[result.file, result.test]
-                passed = attempt.finished and not attempt.failed
                 # A test whose worker crashed may have been run again.
                 if attempt.finished or not others:
-                    others.append(
-                        FinalResult(result, passed, passed and not attempt.skipped_in_part)
-                    )
+                    others.append(result)
         return [min(by_test[test], key=_worst_first) for test in sorted(by_test)]
 
 
-def _worst_first(final: FinalResult) -> tuple[object, ...]:
-    orders = sorted(one.findings[0].order for one in final.result.measurements)
-    return final.passed, final.complete, len(final.result.unused_entries), orders
+def _worst_first(result: ItemResult) -> tuple[object, ...]:
+    orders = sorted(measured.findings[0].order for measured in result.measurements)
+    return result.passed, result.complete, len(result.unused_entries), orders
