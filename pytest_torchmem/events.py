@@ -85,6 +85,10 @@ class Holdings(NamedTuple):
 
     storages: Mapping[Holder, tuple[Storage, ...]]
 
+    @property
+    def devices(self) -> set[str]:
+        return {storage.device for held in self.storages.values() for storage in held}
+
 
 class LayerSeen(NamedTuple):
     """Describes a module. It is sent again if the description changes."""

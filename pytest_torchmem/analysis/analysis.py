@@ -14,7 +14,7 @@ from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
 from pytest_torchmem.analysis.memory.workspace import find_workspace
 from pytest_torchmem.analysis.origins import ProgramPosition
 from pytest_torchmem.analysis.steps import Step
-from pytest_torchmem.events import Event, Holder, Scope, Storage
+from pytest_torchmem.events import Event, Scope
 from pytest_torchmem.measurement import Measurement
 from pytest_torchmem.notes import Note
 
@@ -28,7 +28,7 @@ class Analysis:
         self.position = ProgramPosition()
         self.flops = FlopCounter(self.position)
         new_memory = partial(DeviceMemory, (lambda: self.flops.phase) if timeline else None)
-        self._memories: dict[str, DeviceMemory] = defaultdict(new_memory, cpu=new_memory())
+        self.memories: dict[str, DeviceMemory] = defaultdict(new_memory, cpu=new_memory())
         self._counts_flops = flops
         self._layers: dict[int, events.LayerSeen] = {}
         self._named: list[int] = []
@@ -37,15 +37,14 @@ class Analysis:
         self._depth: Counter[Scope] = Counter()
         self._notes: dict[Note, None] = {}
         self._returning: set[tuple[str, int]] | None = None
+        """The storages that a directly called ``forward`` returns, until its locals are freed."""
         self._in_untraced_backward = False
         self._growth: events.ProcessGrowth | None = None
         self._handlers: dict[type, Callable[[Any], object]] = {
             events.Free: self._free,
-            events.AllocatorState: lambda state: self._memories[state.device].set_allocator(state),
-            events.BytesSent: lambda sent: self._memories[sent.device].send(sent.size),
-            events.StorageDied: lambda died: self._memories[died.storage.device].expire(
-                died.storage
-            ),
+            events.AllocatorState: lambda state: self.memories[state.device].set_allocator(state),
+            events.BytesSent: lambda sent: self.memories[sent.device].send(sent.size),
+            events.StorageDied: lambda e: self.memories[e.storage.device].expire(e.storage),
             events.Holdings: self._update_holdings,
             events.LayerSeen: lambda seen: self._layers.update({seen.layer: seen}),
             events.LayerNamed: lambda named: self._named.append(named.layer),
@@ -57,29 +56,22 @@ class Analysis:
             events.Leave: self._leave,
             events.SourceLine: lambda line: setattr(self.position, "line", line),
             events.ProcessGrowth: lambda growth: setattr(self, "_growth", growth),
-            Note: self.note,
+            Note: self._notes.setdefault,
         }
 
     def feed(self, chunk: Sequence[Event]) -> None:
         workspace, listener, handlers = find_workspace(chunk), self.listener, self._handlers
-        for position, event in enumerate(chunk):
+        for index, event in enumerate(chunk):
             if self._returning is not None:
                 self._await_return(event)
             if type(event) is events.Allocate:
-                self._memories[event.device].allocate(
-                    event.address,
-                    event.size,
-                    self.position.origin(),
-                    is_workspace=position in workspace,
-                )
-                self.flops.allocated()
+                memory, origin = self.memories[event.device], self.position.origin()
+                memory.allocate(event.address, event.size, origin, is_workspace=index in workspace)
+                self.flops.allocations += 1
             elif handler := handlers.get(type(event)):
                 handler(event)
-            if listener and position not in workspace:
+            if listener and index not in workspace:
                 listener(event)
-
-    def note(self, note: Note) -> None:
-        self._notes[note] = None
 
     def clear_notes(self) -> None:
         self._notes.clear()
@@ -87,7 +79,7 @@ class Analysis:
         self.flops.ran_older_graph = False
 
     def begin_step(self) -> None:
-        for memory in self._memories.values():
+        for memory in self.memories.values():
             memory.begin_step()
         self.flops.begin_step()
         self.calls = Counter()
@@ -97,22 +89,13 @@ class Analysis:
         if self._returning is not None:
             self._await_return(None)
         devices = {}
-        for name in dict.fromkeys([*self._memories, *self.flops.devices]):
-            memory = self._memories[name]
+        for name in dict.fromkeys([*self.memories, *self.flops.by_device]):
             flops = self.flops.figures(name) if self._counts_flops else {}
-            devices[name] = memory.step(flops)
+            devices[name] = self.memories[name].step(flops)
         return Step(devices, self.calls, self._growth)
 
     def growth(self) -> dict[str, Attribution]:
-        return {name: memory.growth() for name, memory in self._memories.items()}
-
-    @property
-    def may_hold_garbage(self) -> bool:
-        return any(memory.may_hold_garbage for memory in self._memories.values())
-
-    @property
-    def net_allocated(self) -> int:
-        return sum(memory.net_allocated for memory in self._memories.values())
+        return {name: memory.growth() for name, memory in self.memories.items()}
 
     @property
     def uncounted(self) -> tuple[str, ...]:
@@ -141,20 +124,17 @@ class Analysis:
         return builder.build(name, self.uncounted, self.all_notes())
 
     def _free(self, event: events.Free) -> None:
-        if (
-            self._memories[event.device].free(event.address)
-            and self._depth[Scope.GARBAGE_COLLECTION]
-        ):
-            self.note(notes.GARBAGE_COLLECTED)
+        freed = self.memories[event.device].free(event.address)
+        if freed and self._depth[Scope.GARBAGE_COLLECTION]:
+            self._notes[notes.GARBAGE_COLLECTED] = None
 
     def _update_holdings(self, event: events.Holdings) -> None:
-        devices = {storage.device for held in event.storages.values() for storage in held}
-        for device in [*self._memories, *sorted(devices - self._memories.keys())]:
-            here: dict[Holder, list[Storage]] = {
+        for device in [*self.memories, *sorted(event.devices - self.memories.keys())]:
+            here = {
                 holder: [storage for storage in held if storage.device == device]
                 for holder, held in event.storages.items()
             }
-            self._memories[device].hold(here)
+            self.memories[device].hold(here)
 
     def _start_operator(self, event: events.Operator) -> None:
         self.position.start_operator(event.name, event.sequence)
@@ -164,9 +144,8 @@ class Analysis:
 
     def _start_node(self, event: events.BackwardNode) -> None:
         # Pipeline schedules call the engine directly; all we see of such a pass is its nodes.
-        if not (
-            self._depth[Scope.BACKWARD] or self._in_untraced_backward or self._depth[Scope.COMPILER]
-        ):
+        in_backward = self._depth[Scope.BACKWARD] or self._in_untraced_backward
+        if not (in_backward or self._depth[Scope.COMPILER]):
             self._in_untraced_backward = True
             self._backward_starts()
         self.position.start_node(event.name, event.sequence)
@@ -210,9 +189,9 @@ class Analysis:
         self._module_returns()
 
     def _module_returns(self) -> None:
-        for memory in self._memories.values():
+        for memory in self.memories.values():
             memory.module_returns()
 
     def _backward_starts(self) -> None:
-        for memory in self._memories.values():
+        for memory in self.memories.values():
             memory.backward_starts()

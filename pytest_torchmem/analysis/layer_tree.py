@@ -82,12 +82,8 @@ class LayerTree:
         weights: Counter[int] = Counter()
         for cause, amount in state["weights"].amounts.items():
             weights.update(dict.fromkeys(self.charged(cause), amount))
-        stateful = (
-            layer
-            for attribution in state.values()
-            for cause in attribution.amounts
-            for layer in cause.owning_layers
-        )
+        causes = (cause for attribution in state.values() for cause in attribution.amounts)
+        stateful = (layer for cause in causes for layer in cause.owning_layers)
         roots = list(self._roots([*called, *named, *stateful], named, weights))
         if not roots:
             return

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.attribution import Attribution, Cause
@@ -16,6 +16,8 @@ from pytest_torchmem.notes import Note
 from pytest_torchmem.text.units import BYTES
 
 _LARGE_WORKSPACE = 2**20
+_Place: TypeAlias = tuple[str, str | None, str | None, int | None]
+"""The operator, layer, filename and line number of a `Source`."""
 
 
 @dataclass(frozen=True)
@@ -66,41 +68,33 @@ class MeasurementBuilder:
         return layers
 
     def _sources(self, attribution: Attribution) -> tuple[Source, ...]:
-        amounts: Counter[tuple[str, int | None, SourceLine | None]] = Counter()
-        counts: Counter[tuple[str, int | None, SourceLine | None]] = Counter()
+        amounts: Counter[_Place] = Counter()
+        counts: Counter[_Place] = Counter()
         for cause, amount in attribution.amounts.items():
-            layer = self.tree.innermost(cause)
-            operator, line = self._operator_and_line(cause, layer)
-            amounts[operator, layer, line] += amount
-            counts[operator, layer, line] += attribution.counts[cause]
-        return tuple(
-            Source(
-                amount,
-                counts[operator, layer, line],
-                operator,
-                None if layer is None else self.tree.names[layer],
-                line.filename if line else None,
-                line.lineno if line else None,
-            )
-            for (operator, layer, line), amount in amounts.most_common()
-            if amount > 0
-        )
+            place = self._place_of(cause)
+            amounts[place] += amount
+            counts[place] += attribution.counts[cause]
+        largest_first = amounts.most_common()
+        return tuple(Source(n, counts[place], *place) for place, n in largest_first if n > 0)
 
-    def _operator_and_line(self, cause: Cause, layer: int | None) -> tuple[str, SourceLine | None]:
+    def _place_of(self, cause: Cause) -> _Place:
+        layer = self.tree.innermost(cause)
         if cause.origin is not None:
-            return cause.origin.operator or "(no operator)", cause.origin.line
-        # It is older than the block, so the best line to show is the one that calls its layer.
-        role = cause.owners[0].role.value if cause.owners else "tracked"
-        return f"({role})", None if layer is None else self.call_sites.get(layer)
+            operator, line = cause.origin.operator or "(no operator)", cause.origin.line
+        else:
+            # It is older than the block, so the best line to show is the one that calls its layer.
+            operator = f"({cause.owners[0].role.value})" if cause.owners else "(tracked)"
+            line = None if layer is None else self.call_sites.get(layer)
+        filename, lineno = line or (None, None)
+        return operator, None if layer is None else self.tree.names[layer], filename, lineno
 
 
 def _workspace_notes(device: str, workspace: int, peak: int) -> list[Note]:
     # On a GPU, cuBLAS alone takes more than a small step does.
     if device != "cpu" or workspace <= max(peak, _LARGE_WORKSPACE):
         return []
-    return [
-        notes.LARGE_WORKSPACE.format(workspace=BYTES.format(workspace), peak=BYTES.format(peak))
-    ]
+    workspace_size, peak_size = BYTES.format(workspace), BYTES.format(peak)
+    return [notes.LARGE_WORKSPACE.format(workspace=workspace_size, peak=peak_size)]
 
 
 def _tied_weights(weights: Attribution, names: Mapping[int, str]) -> dict[int, dict[str, Setting]]:

@@ -18,11 +18,6 @@ class CallPath:
     caller: "CallPath | None" = None
     callees: dict[int, "CallPath"] = field(default_factory=dict)
 
-    def into(self, layer: int) -> "CallPath":
-        if layer not in self.callees:
-            self.callees[layer] = CallPath(layer, self)
-        return self.callees[layer]
-
 
 class Origin(NamedTuple):
     """Where something was allocated or computed."""
@@ -96,7 +91,8 @@ class ProgramPosition:
         return {origin.line for origin in self._origins if origin.line is not None}
 
     def enter_module(self, layer: int) -> None:
-        self.path = self.path.into(layer)
+        callees = self.path.callees
+        self.path = callees.get(layer) or callees.setdefault(layer, CallPath(layer, self.path))
 
     def leave_module(self) -> None:
         self.path = self.path.caller or self.path

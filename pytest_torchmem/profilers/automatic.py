@@ -1,7 +1,7 @@
 """Measures a whole test for ``--torchmem-all``. Errors here must never change its outcome."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from pytest_torchmem.analysis.analysis import Analysis
@@ -13,7 +13,7 @@ from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunct
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.simulation.simulator import Simulator
 
-# A cache of facts about code objects, which are as global as it is.
+# Global, like the code objects that it is about.
 _TENSORLESS = TensorlessFunctions()
 
 
@@ -32,24 +32,19 @@ def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult
     recorder = ProfilerRecorder(
         (), analysis.feed, needs_shapes, USER_RULES, tensorless=_TENSORLESS, optional=True
     )
-    with _error_as_reason(result):
-        if Simulator.running:
-            raise MeasurementError(SIMULATES)
-        recorder.__enter__()
-    if result.reason is not None:
+    with ExitStack() as recording:
+        with _error_as_reason(result):
+            if Simulator.running:
+                raise MeasurementError(SIMULATES)
+            recording.enter_context(recorder)
         yield result
-        return
-    try:
-        yield result
-    except BaseException as error:
-        recorder.__exit__(type(error), error, None)
-        raise
-    with _error_as_reason(result):
-        recorder.__exit__(None, None, None)
-        _TENSORLESS.learn(analysis.position.tensor_lines())
-        measurement = analysis.measurement("step", analysis.step())
-        if any(device.peak or device.workspace for device in measurement.devices.values()):
-            result.measurement = measurement
+        if result.reason is None:
+            with _error_as_reason(result):
+                recording.close()
+                _TENSORLESS.learn(analysis.position.tensor_lines())
+                measurement = analysis.measurement("step", analysis.step())
+                if any(device.peak or device.workspace for device in measurement.devices.values()):
+                    result.measurement = measurement
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
 from pytest_torchmem.analysis.steps import StepSeries
-from pytest_torchmem.deferred import complete, pending, single_use
+from pytest_torchmem.deferred import single_use
 from pytest_torchmem.measurement import Measurement, MeasureOptions
 from pytest_torchmem.multiprocess.child_results import parents_options, send_to_parent
 from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_headroom
@@ -51,7 +51,7 @@ def measure_block(
     options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
 ) -> AbstractContextManager[Measurement]:
     """`measure`, with the plugin's options."""
-    return _block(options, _find_tracked(tracked), checked_name(name), flops)
+    return _block(options, checked_name(name), _find_tracked(tracked), flops)
 
 
 def measure_series(
@@ -83,7 +83,7 @@ def measure_series(
             recorder.end_step()
             current = analysis.step()
             # Cyclic garbage is retained, but is no leak: the collector would free it.
-            if analysis.may_hold_garbage:
+            if any(memory.may_hold_garbage for memory in analysis.memories.values()):
                 recorder.collect_garbage()
             if index >= warmup:
                 series.add(current, analysis.growth())
@@ -91,9 +91,8 @@ def measure_series(
             if index == warmup - 1:
                 recorder.end_warmup()
                 analysis.clear_notes()
-    steady, found = series.steady_step()
-    for note in found:
-        analysis.note(note)
+    steady, unevenness = series.steady_step()
+    analysis.feed(unevenness)
     measurement = with_headroom(analysis.measurement(name, steady))
     raise_if_out_of_memory(measurement)
     send_to_parent(measurement)
@@ -102,18 +101,17 @@ def measure_series(
 
 @single_use
 def _block(
-    options: MeasureOptions, tracked: list[object], name: str, flops: bool
+    options: MeasureOptions, name: str, tracked: list[object], flops: bool
 ) -> Iterator[Measurement]:
     __tracebackhide__ = True
     # Not before the block is entered: in `with simulate(), block:` the simulation starts first.
     analysis, recorder = _set_up(options, tracked, flops)
     del tracked
-    result = pending(Measurement)
 
-    def fill_in() -> None:
-        complete(result, with_headroom(analysis.measurement(name, analysis.step())))
+    def build() -> Measurement:
+        return with_headroom(analysis.measurement(name, analysis.step()))
 
-    with recorder.then(fill_in):
+    with recorder.with_result(Measurement, build) as result:
         yield result
     raise_if_out_of_memory(result)
     send_to_parent(result)
@@ -127,9 +125,8 @@ def _set_up(
     if simulator := Simulator.running:
         return analysis, SimulationRecorder(simulator, tracked, analysis.feed, rules)
     shapes = needs_shapes if flops else None
-    return analysis, ProfilerRecorder(
-        tracked, analysis.feed, shapes, rules, precise_rss=precise_rss
-    )
+    recorder = ProfilerRecorder(tracked, analysis.feed, shapes, rules, precise_rss=precise_rss)
+    return analysis, recorder
 
 
 def checked_name(name: object) -> str:

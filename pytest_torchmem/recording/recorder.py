@@ -1,19 +1,22 @@
-"""The protocol of all recorders, and the part of their work that is the same."""
+"""The base class of all recorders."""
 
 import gc
 from abc import abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType, TracebackType
+from types import FrameType
+from typing import TypeVar
 
 from pytest_torchmem import notes
+from pytest_torchmem.deferred import Deferred, complete, pending
 from pytest_torchmem.events import Emit
 from pytest_torchmem.recording.calls.handlers import CallHandlers
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
-from pytest_torchmem.recording.tracing.call_dispatch import CallDispatcher
 from pytest_torchmem.recording.tracing.tracer import Tracer, untraced
 from pytest_torchmem.recording.tracking.storages import StorageTracker
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
+
+_Result = TypeVar("_Result", bound=Deferred)
 
 
 class Recorder(AbstractContextManager[None]):
@@ -38,11 +41,11 @@ class Recorder(AbstractContextManager[None]):
         self.emit, self.storages, self._to_track = emit, storages, to_track
         self.tracked = TrackedTensors(storages, emit)
         self._calls = CallHandlers(emit, self.poll, self.tracked, user_rules, lines, tensorless)
-        self._tracer = Tracer(CallDispatcher(self._calls.handlers_for).on_call)
+        self._tracer = Tracer(self._calls.handlers_for)
 
     @abstractmethod
     def _start(self, undo: ExitStack, to_track: Iterable[object]) -> None:
-        """Starts recording operators, tracks these, and adds to ``undo`` what must be put back."""
+        """Starts recording operators and tracking ``to_track``. Its clean-up goes in ``undo``."""
 
     def flush(self) -> None:
         """Hands over the events so far. Call it only while no operator is running."""
@@ -78,12 +81,7 @@ class Recorder(AbstractContextManager[None]):
             self._undo = undo.pop_all()
         self._tracer.start(self._calls.on_running)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._undo:
             if not self._tracer.stop():
                 self.emit(notes.TRACER_REPLACED)
@@ -99,13 +97,14 @@ class Recorder(AbstractContextManager[None]):
                     raise
 
     @contextmanager
-    def then(self, read_results: Callable[[], None]) -> Iterator[None]:
-        """Records the block and calls ``read_results``, even if the block raises."""
+    def with_result(self, kind: type[_Result], build: Callable[[], _Result]) -> Iterator[_Result]:
+        """Records the block. ``build`` then fills in the result, even if the block raises."""
+        result = pending(kind)
         self.__enter__()
         try:
             with ExitStack() as recording:
                 recording.push(self)
-                yield
+                yield result
         finally:
             if self._tracer.error is None:
-                untraced(read_results)
+                complete(result, untraced(build))

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.recording import process_memory
 from pytest_torchmem.recording.devices.supported import DEVICE_TYPES
-from pytest_torchmem.recording.process import system_memory
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.profiler import ProfilerResults
@@ -18,16 +18,15 @@ ONE_PROFILER = (
     "move torch.profiler away from the measured block."
 )
 EXCLUDED = "torchmem excluded"
-_ERRORS_ONLY = 2
+_ERRORS_ONLY = 2  # A level of torch's C++ log.
 
 
 class Subscriber(Protocol):
     """A recorder that gets each chunk of the profiler's results."""
 
     wants_times: bool
+    wants_shapes: bool
 
-    @property
-    def wants_shapes(self) -> bool: ...
     def read(self, results: ProfilerResults) -> None: ...
 
 
@@ -63,8 +62,8 @@ class SharedProfiler:
         """Hands the subscribers all that has happened so far."""
         self._next_chunk(self._subscribers)
 
-    def update_shapes(self) -> None:
-        """Call this when a subscriber's ``wants_shapes`` has changed."""
+    def set_shapes(self, subscriber: Subscriber, *, wanted: bool) -> None:
+        subscriber.wants_shapes = wanted
         if self.records_shapes != any(one.wants_shapes for one in self._subscribers):
             self.flush()
 
@@ -84,7 +83,7 @@ class SharedProfiler:
 
     def rss(self) -> int:
         """The size of the process, less what reading chunks has added to it."""
-        return system_memory.rss() - self._own_growth
+        return process_memory.rss() - self._own_growth
 
     def after_fork(self) -> None:
         """In a forked child the profiler is still on, but its subscribers will never finish."""
@@ -95,9 +94,9 @@ class SharedProfiler:
             self._thread = None
 
     def _next_chunk(self, subscribers: Sequence[Subscriber]) -> None:
-        before = system_memory.rss()
+        before = process_memory.rss()
         untraced(self._restart, subscribers)
-        self._own_growth += system_memory.rss() - before
+        self._own_growth += process_memory.rss() - before
 
     def _restart(self, subscribers: Sequence[Subscriber]) -> None:
         with self.excluded():  # Marks where the user's time ends.

@@ -29,8 +29,8 @@ def operator(name, *inside, arguments=None):
 
 
 def test_what_a_kernel_frees_before_it_returns_is_workspace():
-    scratch = operator("aten::empty", Allocate("cpu", 1, 700))
-    result = analyse(operator("aten::sum", *scratch, Allocate("cpu", 2, 30), Free("cpu", 1)))
+    workspace = operator("aten::empty", Allocate("cpu", 1, 700))
+    result = analyse(operator("aten::sum", *workspace, Allocate("cpu", 2, 30), Free("cpu", 1)))
     assert (result.peak, result.workspace) == (30, 700)
 
 

@@ -75,9 +75,9 @@ def test_scalars_take_no_room_from_a_large_tensor():
     assert found == [(4, 4), (first, 10**7), (second, 0), (second + 4, 4), (second + 4 * 1000, 0)]
 
 
-def test_scratch_is_neither_drawn_nor_given_room():
-    scratch = [Operator("aten::sum"), Allocate("cpu", 1, 700), Free("cpu", 1), End()]
-    assert drawn(*scratch, Allocate("cpu", 2, 5)) == drawn(Allocate("cpu", 2, 5))
+def test_workspace_is_neither_drawn_nor_given_room():
+    workspace = [Operator("aten::sum"), Allocate("cpu", 1, 700), Free("cpu", 1), End()]
+    assert drawn(*workspace, Allocate("cpu", 2, 5)) == drawn(Allocate("cpu", 2, 5))
 
 
 @settings(max_examples=60)

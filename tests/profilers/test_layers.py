@@ -169,7 +169,8 @@ def test_a_gpus_time_and_memory_are_kept_apart():
             End(),
         ]
     )
-    row = costs.rows(None).outside.operators["aten::outer_op"]
+    _, outside, _ = costs.rows(None)
+    row = outside.operators["aten::outer_op"]
     times = row.cpu_time, row.self_cpu_time, row.device_time, row.self_device_time
     assert times == pytest.approx((5e-6, 2e-6, 7e-6, 0))
     assert (row.cpu_memory, row.device_memory, row.self_device_memory) == (0, 512, 0)

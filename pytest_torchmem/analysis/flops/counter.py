@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_torchmem.analysis.attribution import Attribution, Cause
-from pytest_torchmem.analysis.flops.rules import BUILT_IN, PRIMAL, USER_RULES, is_heavy
+from pytest_torchmem.analysis.flops.rules import BUILT_IN, FAMILY, PRIMAL, USER_RULES, is_heavy
 from pytest_torchmem.analysis.origins import Origin, ProgramPosition, SequenceMap
 from pytest_torchmem.events import Arguments, BackwardNode, Enter, Operator, Scope
 from pytest_torchmem.figures import FLOP_PARTS
@@ -62,16 +62,17 @@ class FlopCounter:
         self._stack: list[_RunningOperator | _Context | None] = []
         self._open: list[_RunningOperator] = []
         self._charges: SequenceMap[_BackwardCharge | None] = SequenceMap()
-        self._allocations = 0
-        self._passes = 0
+        self.allocations = 0
+        """How many there have been. An operator that adds none may not have run."""
+        self._backward_passes = 0
         self._function_sequence = -1
         self.uncounted: set[str] = set()
         self.ran_older_graph = False
-        self.so_far = 0
+        self.total = 0
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._attributions: dict[str, dict[str, Attribution]] = defaultdict(
+        self.by_device: dict[str, dict[str, Attribution]] = defaultdict(
             lambda: defaultdict(Attribution)
         )
 
@@ -80,16 +81,9 @@ class FlopCounter:
         """The figure that work would now be charged to."""
         return self._contexts[-1].phase
 
-    @property
-    def devices(self) -> list[str]:
-        return list(self._attributions)
-
     def figures(self, device: str) -> dict[str, Attribution]:
-        parts = {part: Attribution.sum([self._attributions[device][part]]) for part in FLOP_PARTS}
+        parts = {part: Attribution.sum([self.by_device[device][part]]) for part in FLOP_PARTS}
         return parts | {"flops": Attribution.sum(parts.values())}
-
-    def allocated(self) -> None:
-        self._allocations += 1
 
     def abort(self) -> None:
         if self._open:
@@ -100,7 +94,7 @@ class FlopCounter:
         if event.call is not None:
             context = self._apply_user_rule(*event.call)
         elif event.scope is Scope.BACKWARD:
-            self._passes += context.phase != _BACKWARD
+            self._backward_passes += context.phase != _BACKWARD
             context = context._replace(phase=_BACKWARD)
         elif event.scope is Scope.RECOMPUTATION:
             # It may be set off by a node whose own work a rule has replaced.
@@ -119,8 +113,8 @@ class FlopCounter:
     def start_node(self, event: BackwardNode) -> None:
         muted = self._contexts[-1].muted
         charge = self._charges.at(event.sequence)
-        if charge is not None and not muted and charge.counted_in_pass != self._passes:
-            charge.counted_in_pass = self._passes
+        if charge is not None and not muted and charge.counted_in_pass != self._backward_passes:
+            charge.counted_in_pass = self._backward_passes
             self._charge(_BACKWARD, charge.device, charge.origin, charge.flops)
         self._push(_Context(_BACKWARD, muted or charge is not None))
 
@@ -140,16 +134,15 @@ class FlopCounter:
         else:
             outer = self._open[-1] if self._open else None
             under_rule = outer is not None and (outer.has_rule or outer.under_rule)
-            self._open.append(
-                _RunningOperator(event, self._allocations, name in BUILT_IN, under_rule)
-            )
-            self._stack.append(self._open[-1])
+            operator = _RunningOperator(event, self.allocations, name in BUILT_IN, under_rule)
+            self._open.append(operator)
+            self._stack.append(operator)
         self._charges.record(event.sequence, self._contexts[-1].charge)
 
     def end(self) -> None:
         entry = self._stack.pop()
         if isinstance(entry, _RunningOperator):
-            self._close(self._open.pop())
+            self._count(self._open.pop())
         elif entry is not None:
             self._contexts.pop()
 
@@ -172,11 +165,11 @@ class FlopCounter:
             self._charges.record(self._function_sequence, charge)
         return _Context(context.phase, True, charge)
 
-    def _close(self, operator: _RunningOperator) -> None:
+    def _count(self, operator: _RunningOperator) -> None:
         name = operator.event.name
         costs, uncounted = operator.rules_inside, operator.uncounted_inside
         if operator.has_rule:
-            costs, uncounted = self._apply_built_in_rule(operator)
+            costs, uncounted = self._apply_built_in(operator)
         elif not costs and (uncounted or not name.startswith("aten::") or self._ran(operator)):
             uncounted = [name]
         if not operator.under_rule:
@@ -190,9 +183,8 @@ class FlopCounter:
         else:
             self.uncounted.update(uncounted)
 
-    def _apply_built_in_rule(
-        self, operator: _RunningOperator
-    ) -> tuple[list[_OperatorFlops], list[str]]:
+    def _apply_built_in(self, operator: _RunningOperator) -> tuple[list[_OperatorFlops], list[str]]:
+        """Returns what was counted, and the names of the operators that could not be."""
         name, arguments = operator.event.name, operator.event.arguments or Arguments(())
         inside = operator.rules_inside[: operator.tangents_from]
         tangents = sum(cost.flops for cost in operator.rules_inside[len(inside) :])
@@ -205,7 +197,7 @@ class FlopCounter:
             flops = 0
         else:
             try:
-                flops = BUILT_IN[name].count(*arguments.positional)
+                flops = BUILT_IN[name](*arguments.positional)
             except (TypeError, ValueError, IndexError):
                 # The shapes do not tell, as with nested tensors. The products inside might.
                 if not inside:
@@ -214,25 +206,20 @@ class FlopCounter:
                 return [_OperatorFlops(name, flops, arguments.device)], operator.uncounted_inside
             # Work of the same kind inside is either this work in pieces, of which we see only
             # this thread's, or more of it: a batch under vmap.
-            family = BUILT_IN[name].family
-            same_family = [
-                c
-                for c in inside
-                if c.operator in BUILT_IN and BUILT_IN[c.operator].family is family
-            ]
+            same_family = [cost for cost in inside if FAMILY.get(cost.operator) is FAMILY[name]]
             flops = max(flops, sum(cost.flops for cost in same_family))
         return [_OperatorFlops(name, flops + tangents, arguments.device)], []
 
     def _ran(self, operator: _RunningOperator) -> bool:
         """Checkpointing breaks operators off or replays their results; either is still recorded."""
         arguments = operator.event.arguments
-        if self._allocations > operator.allocations_before:
+        if self.allocations > operator.allocations_before:
             return True
         return arguments is not None and not arguments.needs_output and not operator.aborted
 
     def _charge(self, phase: str, device: str, origin: Origin | None, flops: int) -> None:
         if flops:
-            self.so_far += flops
+            self.total += flops
             self.ran_older_graph |= self._position.in_older_node
-            attribution = self._attributions["cpu" if device == "meta" else device][phase]
+            attribution = self.by_device["cpu" if device == "meta" else device][phase]
             attribution.add(Cause(origin or self._position.origin()), flops)

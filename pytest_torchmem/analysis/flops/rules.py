@@ -10,19 +10,10 @@ from pytest_torchmem.analysis.flops import attention, convolutions, matmul, recu
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Arguments
 
-
-class BuiltInRule(NamedTuple):
-    """One of our rules, and the module that it comes from."""
-
-    family: object
-    count: matmul.Rule
-
-
-BUILT_IN = {
-    name: BuiltInRule(family, rule)
-    for family in (matmul, convolutions, attention, recurrent)
-    for name, rule in family.RULES.items()
-}
+_FAMILIES = (matmul, convolutions, attention, recurrent)
+FAMILY = {name: family for family in _FAMILIES for name in family.RULES}
+"""For each operator that has a rule of ours, the module that the rule is in."""
+BUILT_IN: dict[str, matmul.Rule] = {name: family.RULES[name] for name, family in FAMILY.items()}
 
 PRIMAL = "aten::_fw_primal"
 """Forward-mode AD calls this inside an operator, once that has its result and needs a tangent."""
@@ -55,9 +46,8 @@ class UserRule(NamedTuple):
 
 
 def _whole(value: Any) -> int:
-    number = (
-        int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    )
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    number = int(value) if is_whole_float else operator.index(value)
     if number < 0:
         raise ValueError(value)
     return number
@@ -77,16 +67,8 @@ _HEAVY_WORD = re.compile(
 _LIGHT_WORD = re.compile(
     r"upsample|reorder|pack|flatten|choice|shift|freq|fill|quantize_weight|^_thnn_|^_use_"
 )
-_NAMESPACES_WITHOUT_FLOPS = (
-    "_c10d_functional",
-    "_dtensor",
-    "c10d",
-    "fsdp",
-    "inductor",
-    "prim",
-    "profiler",
-    "rngprims",
-    "torch::",
+_NAMESPACE_WITHOUT_FLOPS = re.compile(
+    r"_c10d_functional|_dtensor|c10d|fsdp|inductor|prim|profiler|rngprims|torch::"
 )
 _TORCH_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "sparse")
 
@@ -97,11 +79,8 @@ def is_heavy(name: str) -> bool:
     namespace, is_operator, own = name.partition("::")
     if namespace in _TORCH_NAMESPACES:
         return bool(_HEAVY_WORD.search(own)) and not _LIGHT_WORD.search(own)
-    return (
-        bool(is_operator)
-        and namespace.isidentifier()
-        and not name.startswith(_NAMESPACES_WITHOUT_FLOPS)
-    )
+    is_custom = bool(is_operator) and namespace.isidentifier()
+    return is_custom and not _NAMESPACE_WITHOUT_FLOPS.match(name)
 
 
 def needs_shapes(name: str) -> bool:

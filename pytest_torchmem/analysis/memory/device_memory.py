@@ -9,6 +9,7 @@ from pytest_torchmem.analysis.origins import Origin
 from pytest_torchmem.analysis.steps import DeviceStep
 from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
 
+# Some of what looks like activations turns out to be state, so several moments are kept.
 _ACTIVATION_CANDIDATES = 8
 
 
@@ -44,14 +45,14 @@ class DeviceMemory:
                 self._state[allocation.role].add(allocation)
         for live_set in (self._counted, *self._state.values()):
             live_set.mark()
-        self._true_peak = self._counted.size + self._overhead
+        self._peak_with_workspace = self._counted.size + self._overhead
         self._most_reserved = self._reserved
         self._communication: int | None = None
 
     def set_allocator(self, state: AllocatorState) -> None:
         self._overhead, self._reserved = state.overhead, state.reserved
         self._most_reserved = max(self._most_reserved or 0, state.reserved)
-        self._update_true_peak()
+        self._update_peak_with_workspace()
 
     def send(self, size: int) -> None:
         self._communication = (self._communication or 0) + size
@@ -59,9 +60,8 @@ class DeviceMemory:
     def allocate(self, address: int, size: int, origin: Origin, *, is_workspace: bool) -> None:
         # If the address was in use, a thread that we cannot see has freed it.
         self.free(address)
-        allocation = self._live[address] = Allocation(
-            size, origin, is_new=True, is_workspace=is_workspace
-        )
+        allocation = Allocation(size, origin, is_new=True, is_workspace=is_workspace)
+        self._live[address] = allocation
         self.net_allocated += size
         if is_workspace:
             self._workspace += size
@@ -69,7 +69,7 @@ class DeviceMemory:
             self._unowned.add(allocation)
             self._counted.add(allocation)
             self._counted.mark()
-        self._update_true_peak()
+        self._update_peak_with_workspace()
 
     def free(self, address: int) -> int:
         """Returns the size of the allocation, or 0 for one that is not known."""
@@ -80,9 +80,8 @@ class DeviceMemory:
         if allocation.is_workspace:
             self._workspace -= allocation.size
         self._counted.remove(allocation)
-        (self._unowned if allocation.role is None else self._state[allocation.role]).remove(
-            allocation
-        )
+        live_set = self._unowned if allocation.role is None else self._state[allocation.role]
+        live_set.remove(allocation)
         if not allocation.is_new:
             self._freed_older.add(Cause(allocation.origin, allocation.owners), -allocation.size, -1)
         allocation.holders, allocation.role = (), None
@@ -98,14 +97,10 @@ class DeviceMemory:
         for holder, storages in holdings.items():
             for allocation in self._held.pop(holder, ()):
                 if allocation.holders:
-                    allocation.holders = tuple(
-                        other for other in allocation.holders if other != holder
-                    )
+                    allocation.holders = tuple(h for h in allocation.holders if h != holder)
                     touched[allocation] = None
-            allocations = self._held[holder] = list(
-                dict.fromkeys(map(self._allocation_of, storages))
-            )
-            for allocation in allocations:
+            self._held[holder] = list(dict.fromkeys(map(self._allocation_of, storages)))
+            for allocation in self._held[holder]:
                 allocation.holders += (holder,)
                 touched[allocation] = None
         for allocation in touched:
@@ -136,7 +131,7 @@ class DeviceMemory:
         fullest["retained"] = self._unowned.members()
         attributed = {name: _attribute(live) for name, live in fullest.items() if live is not None}
         totals = {
-            "workspace": self._true_peak - attributed["peak"].total,
+            "workspace": self._peak_with_workspace - attributed["peak"].total,
             "reserved": self._most_reserved,
             "communication": self._communication,
         }
@@ -154,10 +149,9 @@ class DeviceMemory:
         # State can be garbage too: a model or an optimizer that the step made and dropped.
         return self._unowned.size + released > 0 or self.net_allocated > self._net_at_start
 
-    def _update_true_peak(self) -> None:
-        self._true_peak = max(
-            self._true_peak, self._counted.size + self._workspace + self._overhead
-        )
+    def _update_peak_with_workspace(self) -> None:
+        allocated = self._counted.size + self._workspace + self._overhead
+        self._peak_with_workspace = max(self._peak_with_workspace, allocated)
 
     def _allocation_of(self, storage: Storage) -> Allocation:
         if storage.address not in self._live:
@@ -170,7 +164,7 @@ class DeviceMemory:
         if allocation.holders and allocation not in self._counted:
             # Older than the step, so it has been there since the start.
             self._counted.backdate(allocation)
-            self._true_peak += allocation.size
+            self._peak_with_workspace += allocation.size
         if role is not allocation.role:
             if allocation.role is None:
                 # Only the next `Holdings` tells us of a role, which it has had all along.
@@ -186,9 +180,7 @@ class DeviceMemory:
                 self._state[role].backdate(allocation)
             allocation.role = role
         if role is not None:
-            allocation.owners = tuple(
-                holder for holder in allocation.holders if holder.role is role
-            )
+            allocation.owners = tuple(h for h in allocation.holders if h.role is role)
 
 
 def _attribute(allocations: Iterable[Allocation]) -> Attribution:

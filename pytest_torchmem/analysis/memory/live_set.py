@@ -83,9 +83,8 @@ class LiveSet:
         if not self._candidates:
             return None
         candidate = max(self._candidates, key=lambda candidate: candidate.size)
-        return candidate.freed_since + [
-            allocation for allocation, since in self._since.items() if since <= candidate.time
-        ]
+        alive = [allocation for allocation, since in self._since.items() if since <= candidate.time]
+        return candidate.freed_since + alive
 
     def _take_out(self, allocation: Allocation) -> list[_Candidate]:
         since = self._since.pop(allocation, None)

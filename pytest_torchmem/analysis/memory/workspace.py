@@ -8,17 +8,8 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
-from pytest_torchmem.events import (
-    Allocate,
-    BackwardNode,
-    End,
-    Enter,
-    Event,
-    Free,
-    Leave,
-    Operator,
-    Scope,
-)
+from pytest_torchmem import events
+from pytest_torchmem.events import Allocate, BackwardNode, End, Enter, Free, Leave, Operator
 
 _KERNEL_NAMESPACES = ("aten::", "c10d::", "mkl::", "mkldnn::", "onednn::", "quantized::")
 # These only hand out memory; whoever called them is the one using it.
@@ -34,21 +25,20 @@ class _KernelCall:
     running = True
 
 
-def find_workspace(events: Sequence[Event]) -> set[int]:
+def find_workspace(chunk: Sequence[events.Event]) -> set[int]:
     """The positions in this chunk of the allocations that are workspace."""
     workspace = set()
     # For each open operator: the kernel that it allocates for, and whether that is itself.
     stack: list[tuple[_KernelCall | None, bool]] = [(None, False)]
     made_by: dict[tuple[str, int], tuple[_KernelCall, int]] = {}
     compiler = None
-    for position, event in enumerate(events):
+    for position, event in enumerate(chunk):
         if type(event) is Operator:
             if is_factory(event.name):
                 stack.append((stack[-1][0], False))
             else:
-                stack.append(
-                    (_KernelCall() if event.name.startswith(_KERNEL_NAMESPACES) else None, True)
-                )
+                is_kernel = event.name.startswith(_KERNEL_NAMESPACES)
+                stack.append((_KernelCall() if is_kernel else None, True))
         elif type(event) is End:
             kernel, is_own = stack.pop()
             if kernel and is_own:
@@ -63,8 +53,8 @@ def find_workspace(events: Sequence[Event]) -> set[int]:
         elif type(event) is BackwardNode:
             stack.append((None, False))
         # What torch.compile needs only while compiling counts as workspace too.
-        elif type(event) is Enter and event.scope is Scope.COMPILER:
+        elif type(event) is Enter and event.scope is events.Scope.COMPILER:
             compiler = _KernelCall()
-        elif type(event) is Leave and event.scope is Scope.COMPILER and compiler:
+        elif type(event) is Leave and event.scope is events.Scope.COMPILER and compiler:
             compiler.running, compiler = False, None
     return workspace

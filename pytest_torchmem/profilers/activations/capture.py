@@ -13,16 +13,17 @@ from pytest_torchmem.deferred import Deferred, complete, is_complete, pending, s
 from pytest_torchmem.events import Setting
 from pytest_torchmem.notes import Note
 from pytest_torchmem.profilers.activations.copier import FirstStep, LayerCopier
-from pytest_torchmem.profilers.activations.pipelines import layers_of, models_in
 from pytest_torchmem.profilers.patterns import Patterns, matches, parse_patterns, select_layers
 from pytest_torchmem.profilers.simulate import refuse_in_simulation
-from pytest_torchmem.recording.tracing.call_dispatch import CallDispatcher
 from pytest_torchmem.recording.tracing.tracer import Tracer
+from pytest_torchmem.recording.tracking.containers import contents
 from pytest_torchmem.recording.tracking.storages import size_of
 from pytest_torchmem.text.tables import note_lines, shorten, table
 from pytest_torchmem.text.units import BYTES
 
 _ROWS_IN_STR = 10
+# Deep enough for pipeline.stages[0].model, yet short of all that a logger can reach.
+_DEEPEST = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -53,19 +54,16 @@ class ActivationCapture(Deferred):
         if not is_complete(self):
             return repr(self)
         sizes = self.largest(None)
-        rows = [
-            (shorten(name, 50), *_shape_and_dtype(self.tensors[name]), BYTES.format(size))
-            for name, size in sizes[:_ROWS_IN_STR]
-        ]
+        rows = []
+        for name, size in sizes[:_ROWS_IN_STR]:
+            tensor = self.tensors[name]
+            shape = "nested" if tensor.is_nested else str(list(tensor.shape))
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            rows.append((shorten(name, 50), shape, dtype, BYTES.format(size)))
         total = BYTES.format(sum(size for _, size in sizes))
         lines = table(rows, "<<<>", ["largest tensors", "shape", "dtype", "size"]) if rows else []
         lines.append(f"tensors: {len(sizes)}, layers: {len(self.settings)}, in all: {total}")
         return "\n".join(lines + note_lines(self.notes))
-
-
-def _shape_and_dtype(tensor: torch.Tensor) -> tuple[str, str]:
-    shape = "nested" if tensor.is_nested else str(list(tensor.shape))
-    return shape, str(tensor.dtype).removeprefix("torch.")
 
 
 def capture_activations(
@@ -84,42 +82,46 @@ def capture_activations(
     if max_layers is not None and (type(max_layers) is not int or max_layers < 0):
         raise ValueError(f"max_layers must be a whole number, 0 or more, not {max_layers!r}.")
     refuse_in_simulation("capture_activations")
-    if not (models := models_in(model)):
+    if not (models := _models_in(model)):
         raise TypeError(
             f"a {type(model).__name__} is no nn.Module, and holds none. Pass the model."
         )
-    layers, excluded = layers_of(models), parse_patterns(exclude, "exclude")
+    seen: set[nn.Module] = set()  # A shared layer keeps its first name.
+    layers = dict(pair for name in models for pair in models[name].named_modules(seen, name))
+    excluded = parse_patterns(exclude, "exclude")
     chosen = {n for n in select_layers(layers, include, "include") if not matches(n, excluded)}
-    main = max(
-        models.values(), key=lambda model: sum(p.numel() for p in _initialized_parameters(model))
-    )
-    first_step = FirstStep(main) if stop_after_first_step else None
-    return _capture(LayerCopier(layers, chosen, max_layers, first_step), layers, chosen)
+    first_step = FirstStep(max(models.values(), key=_size)) if stop_after_first_step else None
+    return _capture(LayerCopier(layers, chosen, max_layers, first_step))
 
 
-def _initialized_parameters(model: nn.Module) -> list[nn.Parameter]:
-    return [p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter)]
+def _models_in(holder: object) -> dict[str, nn.Module]:
+    """The modules in a pipeline, named by the shortest path of attributes and keys to each."""
+    found: dict[str, nn.Module] = {}
+    level, seen = {"": holder}, {id(holder): holder}
+    for _ in range(_DEEPEST + 1):
+        found |= {name: value for name, value in level.items() if isinstance(value, nn.Module)}
+        outer, level = level, {}
+        for name, value in outer.items():
+            for key, part in contents(value, opens=lambda value: True) or ():
+                if id(part) not in seen and not isinstance(part, str | int | float):
+                    seen[id(part)] = level[f"{name}.{key}" if name else str(key)] = part
+    return found
+
+
+def _size(model: nn.Module) -> int:
+    initialized = (p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter))
+    return sum(parameter.numel() for parameter in initialized)
 
 
 @single_use
-def _capture(
-    copier: LayerCopier, layers: Mapping[str, nn.Module], chosen: set[str]
-) -> Iterator[ActivationCapture]:
-    capture, tracer = (
-        pending(ActivationCapture),
-        Tracer(CallDispatcher(copier.handlers_for).on_call),
-    )
+def _capture(copier: LayerCopier) -> Iterator[ActivationCapture]:
+    capture, tracer = pending(ActivationCapture), Tracer(copier.handlers_for)
     tracer.start(lambda frame: None)
     try:
         yield capture
     finally:
         found = [] if tracer.stop() else [notes.TRACER_REPLACED]
-        missed = [
-            name
-            for name, layer in layers.items()
-            if name in chosen and name not in copier.called and next(layer.children(), None) is None
-        ]
-        if missed and not copier.is_full:
+        if not copier.is_full and (missed := copier.uncalled_leaves()):
             found.append(notes.LAYERS_NOT_CALLED.format(count=len(missed), example=missed[0]))
         complete(capture, ActivationCapture(copier.tensors, copier.settings, tuple(found)))
     tracer.raise_if_failed()

@@ -8,8 +8,8 @@ from torch import nn
 
 from pytest_torchmem.events import Setting
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing.call_dispatch import FunctionHandlers, OnReturn
 from pytest_torchmem.recording.tracing.frame_locals import call_arguments, first_argument
+from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, OnReturn
 from pytest_torchmem.recording.tracking.containers import named_tensors
 from pytest_torchmem.recording.tracking.layer_settings import settings_of
 from pytest_torchmem.torch_compat.modes import without_dispatch_modes, without_functorch
@@ -34,8 +34,8 @@ class FirstStep:
             return False
         is_repeat = id(outermost) in self._called
         self._called.add(id(outermost))
-        whole = len(self._called) == 1
-        return is_repeat and (whole or next(outermost.parameters(), None) is not None)
+        is_only_model = len(self._called) == 1
+        return is_repeat and (is_only_model or next(outermost.parameters(), None) is not None)
 
 
 class LayerCopier:
@@ -49,18 +49,22 @@ class LayerCopier:
         first_step: FirstStep | None,
     ) -> None:
         self._names = {id(module): name for name, module in layers.items()}
-        self._chosen = chosen
-        self._max_layers = max_layers
-        self._first_step = first_step
+        self._layers, self._chosen = layers, chosen
+        self._max_layers, self._first_step = max_layers, first_step
         self._running: list[int] = []
         self._stopped = False
-        self.called: set[str] = set()
+        self._called: set[str] = set()
         self.tensors: dict[str, torch.Tensor] = {}
         self.settings: dict[str, dict[str, Setting]] = {}
 
     @property
     def is_full(self) -> bool:
         return len(self.settings) == self._max_layers
+
+    def uncalled_leaves(self) -> list[str]:
+        """The chosen layers that never ran. Containers are left out, as many never do."""
+        uncalled = (n for n in self._layers if n in self._chosen and n not in self._called)
+        return [name for name in uncalled if next(self._layers[name].children(), None) is None]
 
     def handlers_for(self, frame: FrameType, traced: TracedFunction | None) -> FunctionHandlers:
         if traced is TracedFunction.MODULE_CALL or frame.f_code.co_name == "forward":
@@ -79,10 +83,10 @@ class LayerCopier:
             self._stopped = True
             return None
         inputs = None
-        if name in self._chosen and name not in self.called:
+        if name in self._chosen and name not in self._called:
             positional, keywords = call_arguments(frame)
             inputs = _copies(name, "in", dict(enumerate(positional[1:])) | keywords)
-        self.called.add(name)
+        self._called.add(name)
         self._running.append(id(module))
 
         def on_return(output: object) -> None:

@@ -1,33 +1,15 @@
 """Charges each stretch of time, each allocation and each FLOP to one operator in one layer."""
 
 from collections import defaultdict
-from collections.abc import Collection
 from functools import reduce
-from typing import NamedTuple
 
+from pytest_torchmem import events
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.attribution import Cause
 from pytest_torchmem.analysis.origins import CallPath, Origin
-from pytest_torchmem.events import (
-    Allocate,
-    BackwardNode,
-    End,
-    Enter,
-    Event,
-    KernelTime,
-    Leave,
-    Operator,
-    Scope,
-    Timestamp,
-)
+from pytest_torchmem.events import Allocate, BackwardNode, End, Enter, Leave, Operator, Timestamp
 from pytest_torchmem.profilers.layers import rows
 from pytest_torchmem.profilers.layers.rows import OFFSETS, CostTree, ProfileRow, no_amounts, summed
-
-
-class ProfileRows(NamedTuple):
-    layers: dict[str, ProfileRow]
-    outside: ProfileRow
-    total: ProfileRow
 
 
 class LayerCosts:
@@ -38,11 +20,10 @@ class LayerCosts:
         self._costs: dict[CallPath, CostTree] = defaultdict(CostTree)
         path = analysis.position.path
         self._stack = [(path, self._costs[path])]
-        self._time = 0
-        self._flops = 0
+        self._time = self._flops = 0
         self._used_device = False
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, event: events.Event) -> None:
         if type(event) is Timestamp:
             if not event.is_overhead:
                 self._charge(rows.CPU_TIME, event.nanoseconds - self._time)
@@ -55,23 +36,23 @@ class LayerCosts:
             cost = (outer if path is outer_path else self._costs[path]).operators[event.name]
             cost.calls += 1
             self._stack.append((path, cost))
-        elif type(event) is Enter and event.scope is Scope.MODULE:
+        elif type(event) is Enter and event.scope is events.Scope.MODULE:
             self._stack.append((position.path, self._costs[position.path]))
         elif type(event) is Allocate:
             on_device = event.device != "cpu"
             self._used_device |= on_device
             self._charge(rows.DEVICE_MEMORY if on_device else rows.CPU_MEMORY, event.size)
-        elif type(event) is KernelTime:
+        elif type(event) is events.KernelTime:
             self._used_device = True
             self._charge(rows.DEVICE_TIME, event.nanoseconds)
-        if (flops := self._analysis.flops.so_far) != self._flops:
+        if (flops := self._analysis.flops.total) != self._flops:
             self._charge(rows.FLOPS, flops - self._flops)
             self._flops = flops
-        if type(event) is End or (type(event) is Leave and event.scope is Scope.MODULE):
+        if type(event) is End or (type(event) is Leave and event.scope is events.Scope.MODULE):
             self._stack.pop()
 
-    def rows(self, chosen: Collection[str] | None) -> ProfileRows:
-        """What the chosen layers do not cover is ``outside``."""
+    def rows(self, chosen: set[str] | None) -> tuple[dict[str, ProfileRow], ProfileRow, ProfileRow]:
+        """A row for each chosen layer, one for all that is outside them, and the total."""
         tree, calls = self._analysis.named_tree(), self._analysis.calls
         names = {n: name for n, name in tree.names.items() if chosen is None or name in chosen}
         own: dict[int | None, list[CostTree]] = defaultdict(list)
@@ -86,7 +67,7 @@ class LayerCosts:
             name: self._row(own[n], totals[n], calls.get(n, 0), tree.layers[n].class_name)
             for n, name in names.items()
         }
-        return ProfileRows(layers, self._row(own[None]), self._row(list(self._costs.values())))
+        return layers, self._row(own[None]), self._row(list(self._costs.values()))
 
     def _charge(self, kind: int, amount: int) -> None:
         self._stack[-1][1].own[OFFSETS[self._analysis.flops.phase] + kind] += amount

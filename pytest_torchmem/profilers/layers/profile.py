@@ -1,14 +1,14 @@
 """``profile_layers``."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import nn
 
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
-from pytest_torchmem.deferred import Deferred, complete, is_complete, pending, single_use
+from pytest_torchmem.deferred import Deferred, is_complete, single_use
 from pytest_torchmem.notes import Note
 from pytest_torchmem.profilers.layers.costs import LayerCosts
 from pytest_torchmem.profilers.layers.rows import ProfileRow
@@ -78,9 +78,8 @@ def _tree(label: str, row: ProfileRow, depth: int, levels: int) -> Iterator[tupl
     yield "| " * depth + label, row
     if levels > 0:
         for name, operator in row.operators.items():
-            yield from _tree(
-                name.removeprefix("torch::autograd::"), operator, depth + 1, levels - 1
-            )
+            short_name = name.removeprefix("torch::autograd::")
+            yield from _tree(short_name, operator, depth + 1, levels - 1)
 
 
 def profile_layers(
@@ -106,16 +105,10 @@ def profile_layers(
 def _profile(
     analysis: Analysis, recorder: ProfilerRecorder | None, chosen: set[str] | None
 ) -> Iterator[LayerProfile]:
-    costs, profile = LayerCosts(analysis), pending(LayerProfile)
+    costs = LayerCosts(analysis)
 
-    def fill_in() -> None:
-        complete(
-            profile, LayerProfile(*costs.rows(chosen), analysis.uncounted, analysis.all_notes())
-        )
+    def build() -> LayerProfile:
+        return LayerProfile(*costs.rows(chosen), analysis.uncounted, analysis.all_notes())
 
-    if recorder is None:
-        fill_in()
+    with recorder.with_result(LayerProfile, build) if recorder else nullcontext(build()) as profile:
         yield profile
-    else:
-        with recorder.then(fill_in):
-            yield profile

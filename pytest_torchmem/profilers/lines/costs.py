@@ -4,13 +4,15 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.events import Event, LineSample
+from pytest_torchmem.events import Event, LineSample, SourceLine
 
 # Python's own bookkeeping moves the process by a few pages at any time.
 _RSS_NOISE = 2**18
+_Sample = tuple[LineSample, int]
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,14 @@ class LineCosts:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, analysis.listener = analysis, self._on_event
-        self._samples: list[tuple[LineSample, int]] = []
+        self._samples: list[_Sample] = []
 
     def _on_event(self, event: Event) -> None:
         if type(event) is LineSample:
-            self._samples.append((event, self._analysis.net_allocated))
+            memories = self._analysis.memories.values()
+            self._samples.append((event, sum(memory.net_allocated for memory in memories)))
 
-    @property
+    @cached_property
     def gpu_field(self) -> str | None:
         """The best GPU reading that every sample has; a mixture would show false changes."""
         for name in ("gpu_process", "gpu_total"):
@@ -57,52 +60,40 @@ class LineCosts:
                 return name
         return None
 
-    def sequential(self) -> list[LineChange]:
-        field = self.gpu_field
+    def sequential(self) -> tuple[LineChange, ...]:
         # A caller's line gets a second row only if its rest did something.
         samples = [
             before
             for before, after in pairwise(self._samples)
-            if not before[0].resumed or _matters(_between(before, after, field))
+            if not before[0].resumed or _matters(self._between(before, after))
         ]
-        return [
-            LineChange(**vars(_between(before, after, field)), **before[0].line._asdict())
+        return tuple(
+            LineChange(**vars(self._between(before, after)), **before[0].line._asdict())
             for before, after in pairwise(samples + self._samples[-1:])
             if before[0].line is not None
-        ]
+        )
 
+    def by_line(self, rows: Iterable[LineChange]) -> tuple[LineChange, ...]:
+        """One row for each line, largest first."""
+        runs: dict[SourceLine, list[LineChange]] = defaultdict(list)
+        for row in rows:
+            runs[SourceLine(row.filename, row.lineno)].append(row)
+        merged = [LineChange(**vars(self.add_up(runs[line])), **line._asdict()) for line in runs]
+        return tuple(sorted(merged, key=lambda row: -row.size))
 
-def _between(
-    before: tuple[LineSample, int], after: tuple[LineSample, int], field: str | None
-) -> MemoryChange:
-    gpu = getattr(after[0], field) - getattr(before[0], field) if field else None
-    return MemoryChange(after[0].rss - before[0].rss, gpu, after[1] - before[1])
+    def add_up(self, changes: Sequence[MemoryChange], *, growth_only: bool = False) -> MemoryChange:
+        def total(field: str) -> int:
+            amounts = (getattr(change, field) for change in changes)
+            return sum(amount for amount in amounts if amount > 0 or not growth_only)
+
+        gpu = total("gpu") if self.gpu_field else None
+        return MemoryChange(total("rss"), gpu, total("tensors"))
+
+    def _between(self, before: _Sample, after: _Sample) -> MemoryChange:
+        field = self.gpu_field
+        gpu = getattr(after[0], field) - getattr(before[0], field) if field else None
+        return MemoryChange(after[0].rss - before[0].rss, gpu, after[1] - before[1])
 
 
 def _matters(change: MemoryChange) -> bool:
     return bool(change.tensors or change.gpu) or abs(change.rss) >= _RSS_NOISE
-
-
-def add_up(
-    changes: Sequence[MemoryChange], *, has_gpu: bool, growth_only: bool = False
-) -> MemoryChange:
-    def total(amounts: Iterable[int]) -> int:
-        return sum(amount for amount in amounts if amount > 0 or not growth_only)
-
-    return MemoryChange(
-        total(change.rss for change in changes),
-        total(change.gpu or 0 for change in changes) if has_gpu else None,
-        total(change.tensors for change in changes),
-    )
-
-
-def by_line(rows: Iterable[LineChange], *, has_gpu: bool) -> list[LineChange]:
-    """One row for each line, largest first."""
-    runs: dict[tuple[str, int], list[LineChange]] = defaultdict(list)
-    for row in rows:
-        runs[row.filename, row.lineno].append(row)
-    merged = [
-        LineChange(**vars(add_up(changes, has_gpu=has_gpu)), filename=filename, lineno=lineno)
-        for (filename, lineno), changes in runs.items()
-    ]
-    return sorted(merged, key=lambda row: -row.size)

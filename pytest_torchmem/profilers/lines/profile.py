@@ -8,22 +8,15 @@ from types import FrameType
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.deferred import Deferred, complete, is_complete, pending, single_use
+from pytest_torchmem.deferred import Deferred, is_complete, single_use
 from pytest_torchmem.notes import Note
-from pytest_torchmem.profilers.lines.costs import (
-    LineChange,
-    LineCosts,
-    MemoryChange,
-    add_up,
-    by_line,
-)
+from pytest_torchmem.profilers.lines.costs import LineChange, LineCosts, MemoryChange
 from pytest_torchmem.profilers.lines.sampler import TRACE_EVENTS, LineSampler
 from pytest_torchmem.profilers.patterns import Patterns, matches, parse_patterns
 from pytest_torchmem.profilers.simulate import refuse_in_simulation
-from pytest_torchmem.recording.process.system_memory import NvmlReader
+from pytest_torchmem.recording.process_memory import NvmlReader
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.recording.tracing import frames
-from pytest_torchmem.recording.tracing.call_dispatch import CallDispatcher
 from pytest_torchmem.recording.tracing.tracer import Tracer
 from pytest_torchmem.text.suggestions import suggest
 from pytest_torchmem.text.tables import note_lines, short_path, shorten, table
@@ -110,28 +103,23 @@ def _parse_gpus(gpus: int | Iterable[int] | None) -> list[int] | None:
 def _profile(
     is_traced: Callable[[FrameType], bool], events: set[str], chosen_gpus: list[int] | None
 ) -> Iterator[LineProfile]:
-    analysis, nvml, profile = Analysis(flops=False), NvmlReader(chosen_gpus), pending(LineProfile)
+    analysis, nvml = Analysis(flops=False), NvmlReader(chosen_gpus)
     recorder = ProfilerRecorder((), analysis.feed, None, (), lines=False, precise_rss=True)
     costs, sampler = LineCosts(analysis), LineSampler(is_traced, events, nvml, recorder.emit)
-    tracer = Tracer(CallDispatcher(sampler.handlers_for).on_call)
+    tracer = Tracer(sampler.handlers_for)
 
-    def fill_in() -> None:
-        rows, has_gpu = costs.sequential(), costs.gpu_field is not None
+    def build() -> LineProfile:
+        rows = costs.sequential()
         applies = {
-            notes.NO_NVML: bool(chosen_gpus) and not has_gpu,
+            notes.NO_NVML: bool(chosen_gpus) and costs.gpu_field is None,
             notes.WHOLE_GPU: costs.gpu_field == "gpu_total",
             notes.NOTHING_TRACED: not rows,
         }
-        result = LineProfile(
-            tuple(rows),
-            tuple(by_line(rows, has_gpu=has_gpu)),
-            add_up(rows, has_gpu=has_gpu, growth_only=True),
-            add_up(rows, has_gpu=has_gpu),
-            (*analysis.all_notes(), *(note for note in applies if applies[note])),
-        )
-        complete(profile, result)
+        found = (*analysis.all_notes(), *(note for note in applies if applies[note]))
+        total, net = costs.add_up(rows, growth_only=True), costs.add_up(rows)
+        return LineProfile(rows, costs.by_line(rows), total, net, found)
 
-    with nvml.opened(), recorder.then(fill_in):
+    with nvml.opened(), recorder.with_result(LineProfile, build) as profile:
         tracer.start(sampler.on_running)
         try:
             yield profile

@@ -1,14 +1,13 @@
 """Reads the memory of the process at each traced line, call or return."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
 
 from pytest_torchmem.events import Emit, LineSample, SourceLine
-from pytest_torchmem.recording.process.system_memory import NvmlReader, release_free_memory
+from pytest_torchmem.recording.process_memory import NvmlReader, release_free_memory
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing.call_dispatch import FunctionHandlers, OnReturn
-from pytest_torchmem.recording.tracing.tracer import FrameCallbacks
+from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, OnLine, OnReturn
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
 TRACE_EVENTS = ("line", "call", "return")
@@ -16,36 +15,27 @@ _GRACE_SECONDS = 1.0
 
 
 class LineSampler:
-    """Emits a `LineSample` at each of the ``trace_events`` in a traced frame."""
+    """Emits a `LineSample` at each of the ``events`` in a traced frame."""
 
     def __init__(
-        self,
-        is_traced: Callable[[FrameType], bool],
-        trace_events: Collection[str],
-        nvml: NvmlReader,
-        emit: Emit,
+        self, is_traced: Callable[[FrameType], bool], events: set[str], nvml: NvmlReader, emit: Emit
     ) -> None:
-        self._is_traced = is_traced
-        self._events = trace_events
-        self._nvml = nvml
-        self._emit = emit
-        self._on_line = self._sample_frame if "line" in trace_events else None
+        self._is_traced, self._events, self._nvml, self._emit = is_traced, events, nvml, emit
+        self._on_line = self._sample_frame if "line" in events else None
         self._line: SourceLine | None = None
         self._with_line: SourceLine | None = None
         self._started, self._spent_releasing = perf_counter(), 0.0
 
-    def on_running(self, frame: FrameType) -> FrameCallbacks | None:
+    def on_running(self, frame: FrameType) -> OnLine | None:
         if not (self._on_line and self._is_traced(frame)):
             return None
         self._with_line = _line_of(frame)
-        return FrameCallbacks(self._on_line)
+        return self._on_line
 
     def handlers_for(self, frame: FrameType, traced: TracedFunction | None) -> FunctionHandlers:
-        return (
-            FunctionHandlers([self._on_call], self._on_line)
-            if self._is_traced(frame)
-            else FunctionHandlers()
-        )
+        if not self._is_traced(frame):
+            return FunctionHandlers()
+        return FunctionHandlers([self._on_call], self._on_line)
 
     def sample(self, line: SourceLine | None, *, resumed: bool = False) -> None:
         self._line = line
@@ -54,7 +44,7 @@ class LineSampler:
         self._emit(LineSample(line, PROFILER.rss(), process, total, resumed))
 
     def _release_free_memory(self) -> None:
-        """Otherwise rss would show neither a free nor its reuse. It may take half of the time."""
+        """Otherwise rss would show neither a free nor its reuse. Capped at half of the run time."""
         now = perf_counter()
         if self._spent_releasing < _GRACE_SECONDS + (now - self._started) / 2:
             release_free_memory()

@@ -1,30 +1,27 @@
 """Turns the Python calls and lines of a block into events."""
 
 import inspect
-from collections.abc import Callable, Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
+from torch.autograd.function import FunctionCtx
 
 from pytest_torchmem import notes
-from pytest_torchmem.events import Abort, Emit, Enter, Leave, Scope, SourceLine
-from pytest_torchmem.recording.calls.flop_rule_calls import FlopRuleCalls
+from pytest_torchmem.events import Abort, Arguments, Emit, Enter, Leave, Scope, SourceLine
 from pytest_torchmem.recording.calls.module_calls import ModuleCalls
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing import frames
-from pytest_torchmem.recording.tracing.call_dispatch import FunctionHandlers, Handler, OnReturn
-from pytest_torchmem.recording.tracing.frame_locals import (
-    call_arguments,
-    first_argument,
-    read_locals,
-)
-from pytest_torchmem.recording.tracing.tracer import FrameCallbacks
+from pytest_torchmem.recording.tracing import frame_locals, frames
+from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, Handler, OnLine, OnReturn
 from pytest_torchmem.recording.tracking import optimizers
+from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
 from pytest_torchmem.torch_compat.autograd import in_backward
+from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, operator_name, overload_of
+from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
 
@@ -34,7 +31,7 @@ class CallHandlers:
     def __init__(
         self,
         emit: Emit,
-        poll: Callable[[FrameType], None],
+        poll: OnLine,
         tracked: TrackedTensors,
         user_rules: Container[Hashable],
         lines: bool,
@@ -44,7 +41,6 @@ class CallHandlers:
         self._user_rules, self._tensorless = user_rules, tensorless
         self._on_user_line = self._on_line if lines else poll
         self._modules = ModuleCalls(tracked, emit)
-        self._rules = FlopRuleCalls(user_rules, emit)
         self._line: SourceLine | None = None
         self._closure: CodeType | None = None
         self._by_function: dict[TracedFunction, list[Handler]] = {
@@ -54,7 +50,7 @@ class CallHandlers:
             TracedFunction.COMPILER: [self._on_compiler],
             TracedFunction.INDUCTOR_CODE: [lambda frame: emit(notes.INDUCTOR)],
             TracedFunction.FUNC_TRANSFORM: [self._on_transform],
-            TracedFunction.OPERATOR_CALL: [self._rules.on_operator],
+            TracedFunction.OPERATOR_CALL: [self._on_operator],
             TracedFunction.SWAP_TENSORS: [self._on_swap],
             TracedFunction.RESIZE_STORAGE: [self._on_resize],
             TracedFunction.FSDP1_FORWARD: [lambda frame: emit(notes.FSDP1)],
@@ -66,12 +62,12 @@ class CallHandlers:
         for function, handler in handlers.items():
             self._by_function.setdefault(function, []).append(handler)
 
-    def on_running(self, frame: FrameType) -> FrameCallbacks | None:
+    def on_running(self, frame: FrameType) -> OnLine | None:
         """For the frames that were already running when the block began."""
         if not frames.is_user_code(frame):
             return None
         self._move_to(SourceLine(frame.f_code.co_filename, frame.f_lineno))
-        return FrameCallbacks(self._on_user_line)
+        return self._on_user_line
 
     def handlers_for(self, frame: FrameType, traced: TracedFunction | None) -> FunctionHandlers:
         if traced is TracedFunction.CHECKPOINT_PACK_HOOK:
@@ -87,17 +83,17 @@ class CallHandlers:
         elif is_user_code and code.co_varnames[:1] == ("self",) and code.co_name[:2] != "__":
             handlers.append(self._modules.on_method)
         if code in self._user_rules:
-            handlers.append(self._rules.on_function)
+            handlers.append(self._on_function_with_rule)
         if is_user_code and self._tensorless and code in self._tensorless:
             return FunctionHandlers([self._on_callback, *handlers])
         if is_user_code:
             return FunctionHandlers([self._on_user_call, *handlers], self._on_user_line)
-        return FunctionHandlers(
-            handlers, self._poll if frames.loops_over_parameters(frame) else None
-        )
+        # torch's optimizers run many operators between one line of user code and the next.
+        is_optimizer = frames.module_name(frame).startswith("torch.optim.")
+        return FunctionHandlers(handlers, self._poll if is_optimizer else None)
 
-    def _enter(self, scope: Scope) -> OnReturn:
-        self._emit(Enter(scope))
+    def _enter(self, scope: Scope, call: tuple[Hashable, Arguments] | None = None) -> OnReturn:
+        self._emit(Enter(scope, call=call))
         return lambda value: self._emit(Leave(scope))
 
     # Lines
@@ -131,7 +127,7 @@ class CallHandlers:
         """Any function of the user's may be a hook, or an optimizer's closure."""
         if in_backward() and frames.called_by_autograd(frame):
             # It may update its parameter and drop the gradient before the pass ends.
-            self._tracked.update_gradients_of(read_locals(frame).values())
+            self._tracked.update_gradients_of(frame_locals.read_locals(frame).values())
         return self._enter(Scope.CLOSURE) if frame.f_code is self._closure else None
 
     def _on_backward(self, frame: FrameType) -> OnReturn:
@@ -144,14 +140,14 @@ class CallHandlers:
         return on_return
 
     def _on_step(self, frame: FrameType) -> OnReturn | None:
-        optimizer = first_argument(frame)
+        optimizer = frame_locals.first_argument(frame)
         if isinstance(optimizer, nn.Module):
             return self._modules.on_method(frame)
         if not (optimizers.is_optimizer(optimizer) or self._tracked.find(optimizer)):
             return None
         self._tracked.update_optimizer(optimizer, stepped=False)
         outer_closure = self._closure
-        self._closure = _code_of(read_locals(frame).get("closure")) or outer_closure
+        self._closure = _code_of(frame_locals.read_locals(frame).get("closure")) or outer_closure
         leave = self._enter(Scope.OPTIMIZER)
 
         def on_return(value: object) -> None:
@@ -163,11 +159,32 @@ class CallHandlers:
 
     def _on_zero_grad(self, frame: FrameType) -> None:
         """The last chance to see gradients that are older than the block."""
-        owner = first_argument(frame)
+        owner = frame_locals.first_argument(frame)
         if isinstance(owner, nn.Module):
             self._tracked.update_module(owner)
         elif optimizers.is_optimizer(owner):
             self._tracked.update_optimizer(owner, stepped=False)
+
+    # Calls that have a FLOP rule of the user's
+
+    def _on_function_with_rule(self, frame: FrameType) -> OnReturn:
+        positional, keywords = frame_locals.call_arguments(frame)
+        # A rule gets the arguments of apply, and the context would keep saved tensors alive.
+        if positional and isinstance(positional[0], FunctionCtx):
+            positional = positional[1:]
+        return self._enter(Scope.FLOP_RULE, (frame.f_code, _shapes_of(positional, keywords)))
+
+    def _on_operator(self, frame: FrameType) -> OnReturn | None:
+        """The arguments are read here, because the profiler records no strings or objects."""
+        if not self._user_rules:
+            return None
+        target = frame_locals.first_argument(frame)
+        name = operator_name(target)
+        if name is None or name not in self._user_rules:
+            return None
+        positional, keywords = frame_locals.call_arguments(frame)
+        bound = bind_to_schema(name, overload_of(target), positional[1:], keywords)
+        return self._enter(Scope.FLOP_RULE, (name, _shapes_of(*bound)))
 
     # Calls that disturb the recording
 
@@ -180,15 +197,21 @@ class CallHandlers:
             self._emit(notes.KEPT_ALIVE)
 
     def _on_resize(self, frame: FrameType) -> OnReturn:
-        (tensor,), _ = call_arguments(frame)
+        (tensor,), _ = frame_locals.call_arguments(frame)
         return lambda value: self._tracked.storages.resized(tensor)
 
     def _on_swap(self, frame: FrameType) -> None:
         """``swap_tensors`` refuses tensors with weak references: ours, and the profiler's."""
-        for tensor in call_arguments(frame)[0]:
+        for tensor in frame_locals.call_arguments(frame)[0]:
             self._tracked.drop_references_to(tensor)
         if PROFILER.records_shapes and frames.outside_operators(frame.f_back):
             PROFILER.flush()
+
+
+def _shapes_of(positional: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+    with without_torch_function():
+        device = next((str(t.device) for t in tensors_in((positional, keywords))), "cpu")
+        return Arguments(as_shapes(positional), as_shapes(keywords), device)
 
 
 def _code_of(function: Any) -> CodeType | None:

@@ -7,8 +7,8 @@ from torch import nn
 
 from pytest_torchmem.events import Emit, Enter, Leave, Scope
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing.call_dispatch import OnReturn
 from pytest_torchmem.recording.tracing.frame_locals import first_argument
+from pytest_torchmem.recording.tracing.tracer import OnReturn
 from pytest_torchmem.recording.tracking.containers import tensors_in
 from pytest_torchmem.recording.tracking.tracked_tensors import Owner, TrackedTensors
 from pytest_torchmem.torch_compat.autograd import in_backward
@@ -47,11 +47,9 @@ class ModuleCalls:
         return on_return
 
     def _discover(self, module: nn.Module) -> Owner | None:
-        if (self._running or in_backward()) and not any(
-            own_parameters(part) or own_buffers(part)
-            for part in module.modules()
-            if not self._tracked.find(part)
-        ):
+        new = (part for part in module.modules() if not self._tracked.find(part))
+        is_nested = self._running or in_backward()
+        if is_nested and not any(own_parameters(part) or own_buffers(part) for part in new):
             # Such as nn.Softmax()(x), or a compiled backward graph: part of the layer that ran it.
             return None
         for reference in self._running_methods:
@@ -74,9 +72,8 @@ class ModuleCalls:
             if not self._running:
                 with PROFILER.excluded(), without_torch_function():
                     self._tracked.update_module(module)
-                    returned = (
-                        self._tracked.storages.storages_of(tensors_in(value)) if direct else None
-                    )
+                    if direct:
+                        returned = self._tracked.storages.storages_of(tensors_in(value))
             self._emit(Leave(Scope.MODULE, returned))
 
         return on_return

@@ -36,8 +36,7 @@ class TensorlessFunctions:
         """After a block, given the lines at which it allocated or computed."""
         self._tensor_lines.update(tensor_lines)
         for code in self._called:
-            if self._calls[code] >= _CALLS_TO_BE_SURE and self._tensor_lines.isdisjoint(
-                SourceLine(code.co_filename, lineno or 0) for _, _, lineno in code.co_lines()
-            ):
+            lines = (SourceLine(code.co_filename, lineno or 0) for _, _, lineno in code.co_lines())
+            if self._calls[code] >= _CALLS_TO_BE_SURE and self._tensor_lines.isdisjoint(lines):
                 self._tensorless.add((code.co_filename, code))
         self._called.clear()

@@ -2,19 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Event
-from pytest_torchmem.recording.devices.cuda_allocator import (
-    Address,
-    AllocatorSnapshot,
-    CudaAllocations,
-    read_blocks,
-    read_requests,
-)
+from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations
 from pytest_torchmem.recording.devices.device import Device
 from pytest_torchmem.torch_compat import cuda_memory
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
@@ -28,8 +23,9 @@ class Cuda(Device):
 
     def __init__(self) -> None:
         self._running = self._awaits_init = self._history_is_ours = self.has_events = False
-        self._before: AllocatorSnapshot | None = None
-        self._cublas_blocks: set[Address] = set()
+        self._before: list[dict[str, Any]] | None = None
+        """The allocator's segments when the chunk began."""
+        self._cublas: set[Address] = set()
         self._error = ""
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
@@ -68,13 +64,11 @@ class Cuda(Device):
             raise MeasurementError(self._error)
         if self._before is not None:
             try:
-                requests = read_requests(cuda_memory.snapshot())
+                traces = cuda_memory.snapshot()["device_traces"]
                 if self._history_is_ours:
                     cuda_memory.record_history(False)
                 roots = results.experimental_event_tree()
-                self._allocations = CudaAllocations(
-                    roots, self._before, requests, self._cublas_blocks
-                )
+                self._allocations = CudaAllocations(roots, self._before, traces, self._cublas)
             except Exception as error:
                 raise MeasurementError(_UNREADABLE.format(error)) from error
             self.has_events = True
@@ -100,7 +94,7 @@ class Cuda(Device):
         try:
             # The user's own history has all that we need, and must not be cleared.
             self._history_is_ours = not cuda_memory.is_recording_history()
-            self._before = read_blocks(cuda_memory.snapshot())
+            self._before = cuda_memory.snapshot()["segments"]
             if self._history_is_ours:
                 cuda_memory.record_history(True)
         except Exception as error:

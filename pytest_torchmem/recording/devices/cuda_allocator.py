@@ -25,47 +25,37 @@ _MAY_USE_CUBLAS = re.compile(r"aten::.*(linalg|solve|cholesky|geqrf|slow_conv|gr
 _USUAL_WORKSPACES = (8_519_680, 32 * 2**20)
 
 
-class SnapshotBlock(NamedTuple):
-    size: int
-    requested: int
-
-
-class AllocatorSnapshot(NamedTuple):
-    """The allocator at one moment."""
-
-    blocks: Mapping[Address, SnapshotBlock]
-    reserved: Mapping[str, int]
-
-
 class CudaAllocations:
     """The events for what was allocated and freed while the profiler recorded these ``roots``.
 
-    ``requests`` ends with the sizes asked for in that time, and may start earlier.
+    ``segments`` are from a memory snapshot before that time, and ``traces`` from one after it.
     ``cublas_blocks`` has the workspaces that cuBLAS keeps, and is updated here.
     """
 
     def __init__(
         self,
         roots: Sequence[ProfilerEvent],
-        before: AllocatorSnapshot,
-        requests: Mapping[Address, Sequence[int]],
+        segments: Sequence[Mapping[str, Any]],
+        traces: Sequence[Sequence[Mapping[str, Any]]],
         cublas_blocks: set[Address],
     ) -> None:
-        cublas_blocks.intersection_update(before.blocks)
         self._cublas_blocks = cublas_blocks
         self._overhead_of: dict[Address, int] = {}
         self._overhead: Counter[str] = Counter()
-        for address, block in before.blocks.items():
-            self._add_overhead(
-                address, block.size - (0 if address in cublas_blocks else block.requested)
-            )
-        self.opening = [
-            AllocatorState(device, self._overhead[device], reserved)
-            for device, reserved in before.reserved.items()
-        ]
+        reserved: Counter[str] = Counter()
+        for segment in segments:
+            device = f"cuda:{segment['device']}"
+            reserved[device] += segment["total_size"]
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    address = device, block["address"]
+                    requested = 0 if address in cublas_blocks else block["requested_size"]
+                    self._add_overhead(address, block["size"] - requested)
+        cublas_blocks.intersection_update(self._overhead_of)
+        self.opening = [self._state(device, size) for device, size in reserved.items()]
         self._events: dict[tuple[int, int, int], list[Event]] = {}
-        memory_events = list(_memory_events_in(roots))
-        to_come = Counter(_address_of(r.fields) for r in memory_events if r.fields.alloc_size > 0)
+        memory_events, requests = list(_memory_events_in(roots)), _requested_sizes(traces)
+        to_come = Counter(_address_of(e.fields) for e in memory_events if e.fields.alloc_size > 0)
         for event in sorted(memory_events, key=lambda event: event.time):
             fields, address = event.fields, _address_of(event.fields)
             self._overhead[address[0]] -= self._overhead_of.pop(address, 0)
@@ -77,14 +67,15 @@ class CudaAllocations:
             else:
                 events = [] if address in cublas_blocks else [Free(*address)]
                 cublas_blocks.discard(address)
-            events.append(
-                AllocatorState(address[0], self._overhead[address[0]], fields.total_reserved)
-            )
+            events.append(self._state(address[0], fields.total_reserved))
             self._events[event.time, fields.ptr, fields.alloc_size] = events
 
     def events_of(self, item: ProfilerEvent) -> list[Event]:
         fields = item.extra_fields
         return self._events[item.start_time_ns, fields.ptr, fields.alloc_size]
+
+    def _state(self, device: str, reserved: int) -> AllocatorState:
+        return AllocatorState(device, self._overhead[device], reserved)
 
     def _allocate(self, event: "_MemoryEvent", requested: int | None) -> list[Event]:
         address, size = _address_of(event.fields), event.fields.alloc_size
@@ -96,10 +87,8 @@ class CudaAllocations:
             return [notes.CUDA_HISTORY_OFF, Allocate(*address, size)]
         self._add_overhead(address, size - requested)
         if requested in _USUAL_WORKSPACES and _MAY_USE_CUBLAS.fullmatch(event.operator):
-            return [
-                notes.CUBLAS_WORKSPACE.format(operator=event.operator),
-                Allocate(*address, requested),
-            ]
+            note = notes.CUBLAS_WORKSPACE.format(operator=event.operator)
+            return [note, Allocate(*address, requested)]
         return [Allocate(*address, requested)]
 
     def _add_overhead(self, address: Address, overhead: int) -> None:
@@ -134,22 +123,10 @@ def _address_of(fields: EventFields) -> Address:
     return str(fields.device), fields.ptr
 
 
-def read_blocks(snapshot: Mapping[str, Any]) -> AllocatorSnapshot:
-    blocks, reserved = {}, Counter[str]()
-    for segment in snapshot["segments"]:
-        device = f"cuda:{segment['device']}"
-        reserved[device] += segment["total_size"]
-        for block in segment["blocks"]:
-            if block["state"] == "active_allocated":
-                blocks[device, block["address"]] = SnapshotBlock(
-                    block["size"], block["requested_size"]
-                )
-    return AllocatorSnapshot(blocks, reserved)
-
-
-def read_requests(snapshot: Mapping[str, Any]) -> dict[Address, list[int]]:
+def _requested_sizes(traces: Sequence[Sequence[Mapping[str, Any]]]) -> dict[Address, list[int]]:
+    """In order. If the user records the history too, they start before the chunk does."""
     requests = defaultdict(list)
-    for index, trace in enumerate(snapshot["device_traces"]):
+    for index, trace in enumerate(traces):
         for entry in trace:
             if entry["action"] == "alloc":
                 requests[f"cuda:{index}", entry["addr"]].append(entry["size"])

@@ -1,9 +1,9 @@
-"""The protocol that a device type implements, so that its memory can be recorded."""
+"""The protocol by which a device type's memory is recorded, and its simplest case: the CPU."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-from pytest_torchmem.events import Event
+from pytest_torchmem.events import Allocate, Event, Free
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 
 
@@ -38,3 +38,11 @@ class Device(Protocol):
 
     def after_fork(self) -> None:
         return
+
+
+class Cpu(Device):
+    """Its allocator reports exactly the bytes that were asked for."""
+
+    def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
+        size = fields.alloc_size
+        return (Allocate("cpu", fields.ptr, size) if size > 0 else Free("cpu", fields.ptr),)

@@ -5,9 +5,8 @@ from functools import cache
 import torch
 
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.recording.devices.cpu import Cpu
 from pytest_torchmem.recording.devices.cuda import Cuda
-from pytest_torchmem.recording.devices.device import Device
+from pytest_torchmem.recording.devices.device import Cpu, Device
 
 DEVICE_TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
 

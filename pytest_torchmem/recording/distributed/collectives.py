@@ -1,6 +1,7 @@
 """What torch.distributed adds to a recording: bytes sent, and its backends' buffers and threads."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from math import prod
 from types import FrameType
 
@@ -10,8 +11,8 @@ from pytest_torchmem import notes
 from pytest_torchmem.events import Allocate, BytesSent, Emit, End, Event, Free, Operator
 from pytest_torchmem.recording.distributed import gloo
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing.call_dispatch import Handler, OnReturn
 from pytest_torchmem.recording.tracing.frame_locals import call_arguments, read_locals
+from pytest_torchmem.recording.tracing.tracer import Handler, OnReturn
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.dispatcher import argument_names, find_operator
 from pytest_torchmem.torch_compat.profiler import ProfilerEvent
@@ -23,14 +24,10 @@ _SENDS_NOTHING = ("barrier", "check_for_nan", "get_process_group", "recv", "wait
 # The profiler leaves out lists of lists, so these are counted where Python calls them.
 _TAKES_LISTS = ("c10d::reduce_scatter_", "c10d::scatter_")
 _COALESCED = "c10d::coalesced"
-_COPYING = {
-    profiler.ALLOCATION_NAME,
-    *(
-        f"aten::{name}"
-        for name in ("as_strided", "cat", "copy_", "div_", "empty", "narrow", "select")
-    ),
-    *(f"aten::{name}" for name in ("flatten_dense_tensors", "reshape", "slice", "view", "zeros")),
-}
+_COPYING_OPERATORS = """
+    as_strided cat copy_ div_ empty flatten_dense_tensors narrow reshape select slice view zeros
+"""
+_COPYING = {profiler.ALLOCATION_NAME, *(f"aten::{name}" for name in _COPYING_OPERATORS.split())}
 
 
 class Collectives:
@@ -42,6 +39,7 @@ class Collectives:
         self.gloo = gloo.GlooThreads()
         self._counted_from_python = 0
         self.seen = False
+        """Whether the block has run a collective."""
         self.may_be_running = False
         """The block has started a collective with ``async_op=True``."""
         self.handlers: dict[TracedFunction, Handler] = {
@@ -69,9 +67,8 @@ class Collectives:
             output = arguments.get("output", arguments.get("tensor"))
             inputs = arguments.get("input_list") or arguments.get("scatter_list") or ()
             self._counted_from_python += 1
-            self._emit(
-                BytesSent(str(getattr(output, "device", "cpu")), sum(t.nbytes for t in inputs))
-            )
+            device = str(getattr(output, "device", "cpu"))
+            self._emit(BytesSent(device, sum(tensor.nbytes for tensor in inputs)))
 
     def _on_coalesced(self, frame: FrameType) -> OnReturn:
         """C++ makes a flat copy, sends it and drops it, with no moment to wait for gloo between."""
@@ -165,10 +162,6 @@ def _sent(name: str, inputs: list[object]) -> BytesSent:
 
 def _exclude_call(frame: FrameType) -> OnReturn:
     """DTensor first runs an operator on fake tensors of the whole size, and caches the outcome."""
-    excluded = PROFILER.excluded()
-    excluded.__enter__()
-
-    def on_return(value: object) -> None:
-        excluded.__exit__(None, None, None)
-
-    return on_return
+    excluded = ExitStack()
+    excluded.enter_context(PROFILER.excluded())
+    return lambda value: excluded.close()

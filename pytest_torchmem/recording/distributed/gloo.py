@@ -14,16 +14,12 @@ from types import FrameType
 
 import torch
 
-from pytest_torchmem.recording.tracing.call_dispatch import OnReturn
 from pytest_torchmem.recording.tracing.frame_locals import call_arguments, first_argument
+from pytest_torchmem.recording.tracing.tracer import OnReturn
 from pytest_torchmem.recording.tracking.containers import tensors_in
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
+from pytest_torchmem.torch_compat import distributed
 from pytest_torchmem.torch_compat.dispatcher import operator_name
-from pytest_torchmem.torch_compat.distributed import (
-    FUNCTIONAL_HOLDING_INPUTS,
-    FUNCTIONAL_WAIT,
-    GLOO_THREAD_NAME,
-)
 from pytest_torchmem.torch_compat.modes import never_compile
 from pytest_torchmem.torch_compat.tensors import unwrap
 
@@ -44,7 +40,7 @@ class GlooThreads:
     def find(self) -> set[str]:
         """The threads that may be workers."""
         names = {thread: self._name_of(thread) for thread in os.listdir(_THREADS)}
-        named = {thread for thread, name in names.items() if name == GLOO_THREAD_NAME}
+        named = {thread for thread, name in names.items() if name == distributed.GLOO_THREAD_NAME}
         if named or not (in_process_group() and "gloo" in torch.distributed.get_backend_config()):
             return named
         # Older torch gives them no name, so they have the process's.
@@ -61,7 +57,7 @@ class GlooThreads:
             # Reading releases the GIL, so a worker that needs it shows as running.
             while (status := _status(thread))[1] in (b"R", b"D"):
                 if time.monotonic() > deadline:
-                    if status[0] != GLOO_THREAD_NAME:
+                    if status[0] != distributed.GLOO_THREAD_NAME:
                         self._names[thread] = b"not gloo's, as it never sleeps"
                     break
                 time.sleep(_POLL_INTERVAL)
@@ -74,10 +70,10 @@ class GlooThreads:
         if not in_process_group():
             return None
         name = operator_name(first_argument(frame)) or ""
-        if name == FUNCTIONAL_WAIT:
+        if name == distributed.FUNCTIONAL_WAIT:
             awaited = [storage.data_ptr() for storage in _storages(call_arguments(frame))]
             return lambda value: self._drop_inputs(awaited)
-        if name.startswith(FUNCTIONAL_HOLDING_INPUTS):
+        if name.startswith(distributed.FUNCTIONAL_HOLDING_INPUTS):
             inputs = _storages(call_arguments(frame)[0])
             return lambda value: self._inputs.update(
                 {output.data_ptr(): inputs for output in _storages(value)}
@@ -94,9 +90,8 @@ class GlooThreads:
             self.freed_unseen |= threading.get_ident() != ours
 
         for storage in _storages(arguments):
-            self._weak_references[id(storage)] = weakref.ref(
-                storage, partial(on_death, id(storage))
-            )
+            key = id(storage)
+            self._weak_references[key] = weakref.ref(storage, partial(on_death, key))
 
     def close(self) -> None:
         self._weak_references.clear()

@@ -8,20 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pytest_torchmem import notes
+from pytest_torchmem import events, notes
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.events import (
-    Allocate,
-    AllocatorState,
-    End,
-    Event,
-    Free,
-    Holdings,
-    KernelTime,
-    Operator,
-    StorageDied,
-    Timestamp,
-)
+from pytest_torchmem.events import End, Event, Operator, Timestamp
 from pytest_torchmem.notes import Note
 from pytest_torchmem.recording.devices.supported import device_name
 from pytest_torchmem.recording.distributed.collectives import Collectives, with_buffers_as_workspace
@@ -57,15 +46,15 @@ class EventReader:
         self.collectives = Collectives(self.emit, with_shapes=needs_shapes is not None)
         self._operators = OperatorReader(needs_shapes, user_rules, self.collectives)
 
-    def emit(self, *events: Event) -> None:
-        if type(note := events[0]) is Note:
+    def emit(self, *emitted: Event) -> None:
+        if type(note := emitted[0]) is Note:
             if note in self.notes_sent:
                 return
             self.notes_sent.add(note)
         if self.collectives.may_be_running:
             self.collectives.gloo.wait_until_idle()
         name = f"{_MARKER}{next(_marker_numbers)}"
-        self._markers[name] = events
+        self._markers[name] = emitted
         # An instant, not a range around the code: no range may be open when a chunk ends.
         with profiler.record_range(name):
             pass
@@ -77,34 +66,34 @@ class EventReader:
         roots = results.experimental_event_tree()
         if self._times:
             roots = [root for root in roots if root.tag != profiler.DRIVER_TAG]
-        events: list[Event] = []
+        chunk: list[Event] = []
         if len({root.start_tid for root in roots}) > 1:
             roots = self.collectives.without_gloo_threads(roots)
             if len({root.start_tid for root in roots}) > 1:
-                events.append(notes.OTHER_THREADS)
+                chunk.append(notes.OTHER_THREADS)
         if self._times and roots:
-            events.append(Timestamp(roots[0].start_time_ns, is_overhead=True))
-        self._walk(results, roots, markers, events)
+            chunk.append(Timestamp(roots[0].start_time_ns, is_overhead=True))
+        self._walk(results, roots, markers, chunk)
         # A storage may die on a thread that is not profiled, or between chunks. Any other marker
         # that was not found means a gap in the recording.
-        if any(not isinstance(lost[0], StorageDied) for lost in markers.values()):
+        if any(not isinstance(lost[0], events.StorageDied) for lost in markers.values()):
             raise MeasurementError(
                 "something switched torch's profiler off inside the block. Move that code outside."
             )
         if any(device.has_events for name, device in PROFILER.devices.items() if name != "cpu"):
-            events = list(self._of_used_devices(events))
-        return list(with_buffers_as_workspace(events)) if self.collectives.seen else events
+            chunk = list(self._of_used_devices(chunk))
+        return list(with_buffers_as_workspace(chunk)) if self.collectives.seen else chunk
 
     def _walk(
         self,
         results: ProfilerResults,
         roots: list[ProfilerEvent],
         markers: dict[str, tuple[Event, ...]],
-        events: list[Event],
+        chunk: list[Event],
     ) -> None:
         """The hottest loop that we have. Each read of an item's attribute is a call into C++."""
         flat_events = cache(lambda: {flat.correlation_id(): flat for flat in results.events()})
-        times, by_name, append = self._times, self._operators.by_name_only, events.append
+        times, by_name, append = self._times, self._operators.by_name_only, chunk.append
         kernels = profiler.kernel_times(results) if times else Counter()
         devices, open_by_name = PROFILER.devices, 0
         # Our events wait here too, behind an item's children. An Operator stands for its own end.
@@ -114,8 +103,8 @@ class EventReader:
             if type(item) is Operator:
                 open_by_name -= 1
                 # Most operators are views or work in place, and so tell us nothing.
-                if events[-1] is item and item.sequence < 0:
-                    events.pop()
+                if chunk[-1] is item and item.sequence < 0:
+                    chunk.pop()
                 else:
                     append(_END)
                 continue
@@ -127,7 +116,7 @@ class EventReader:
             if (name := item.name) == profiler.ALLOCATION_NAME:
                 fields = item.extra_fields
                 if device := devices.get(_type_of(fields.device)):
-                    events += device.events_of(item, fields)
+                    chunk += device.events_of(item, fields)
                 elif fields.alloc_size > 0:  # A free may be of an earlier test's tensor.
                     device_name(fields.device)  # Raises.
                 continue
@@ -135,7 +124,7 @@ class EventReader:
                 if times:
                     append(Timestamp(item.start_time_ns))
                     waiting.append(Timestamp(item.end_time_ns, is_overhead=True))
-                events += markers.pop(name, ())
+                chunk += markers.pop(name, ())
                 if name == EXCLUDED:
                     waiting += _markers_and_frees_in(item)
                 continue
@@ -159,29 +148,28 @@ class EventReader:
             if times and start:
                 append(Timestamp(item.start_time_ns))
                 waiting.append(Timestamp(item.end_time_ns))
-            events += start
+            chunk += start
             if kernels and item.correlation_id in kernels:
-                append(KernelTime(kernels[item.correlation_id]))
+                append(events.KernelTime(kernels[item.correlation_id]))
             waiting += children[::-1]
 
-    def _of_used_devices(self, events: Sequence[Event]) -> Iterator[Event]:
+    def _of_used_devices(self, chunk: Sequence[Event]) -> Iterator[Event]:
         """A block reports nothing about a GPU that it does not use, whatever is left on that."""
-        for event in events:
-            if type(event) is Allocate:
-                self._devices_used.add(event.device)
-            elif type(event) is Holdings:
-                self._devices_used.update(
-                    s.device for held in event.storages.values() for s in held
-                )
-        for name in sorted(self._devices_used):
+        used = self._devices_used
+        for event in chunk:
+            if type(event) is events.Allocate:
+                used.add(event.device)
+            elif type(event) is events.Holdings:
+                used |= event.devices
+        for name in sorted(used):
             yield from PROFILER.devices[name.partition(":")[0]].opening_events(name)
-        for event in events:
-            if not isinstance(event, Free | AllocatorState) or event.device in self._devices_used:
+        for event in chunk:
+            if not isinstance(event, events.Free | events.AllocatorState) or event.device in used:
                 yield event
 
 
 def _markers_and_frees_in(excluded: ProfilerEvent) -> list[ProfilerEvent]:
-    """Last first. They still count, because what our own work frees may belong to the block."""
+    """In reverse order. They still count: what our own work frees may belong to the block."""
     kept, waiting = [], excluded.children
     while waiting:
         item = waiting.pop()

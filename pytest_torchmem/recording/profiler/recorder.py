@@ -14,14 +14,14 @@ from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Enter, Event, Leave, Scope
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.garbage_collection import pause_gc
-from pytest_torchmem.recording.process.growth import GrowthMeter
+from pytest_torchmem.recording.process_memory import GrowthMeter
 from pytest_torchmem.recording.profiler.event_reader import EventReader
-from pytest_torchmem.recording.profiler.shape_recording import ShapeRecording
 from pytest_torchmem.recording.recorder import Recorder
 from pytest_torchmem.recording.shared_profiler import ONE_PROFILER, PROFILER
 from pytest_torchmem.recording.tracing import frames
-from pytest_torchmem.recording.tracing.tracer import CallRefused, running_frames
-from pytest_torchmem.recording.tracking.storages import StorageTracker
+from pytest_torchmem.recording.tracing.frame_locals import call_arguments
+from pytest_torchmem.recording.tracing.tracer import CallRefused, OnReturn, running_frames
+from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES, StorageTracker
 from pytest_torchmem.torch_compat.profiler import ProfilerResults
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
@@ -29,6 +29,8 @@ from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 _POLLS_PER_CHUNK = 1024
 _POLLS_PER_TRY = 16
 _GROWTH_BEFORE_GC = 2 * 2**30
+# In an optimizer with fewer, two restarts of the profiler cost more than recording shapes does.
+_MANY_PARAMETERS = 16
 
 
 class ProfilerRecorder(Recorder):
@@ -55,14 +57,14 @@ class ProfilerRecorder(Recorder):
         optional: bool = False,
     ) -> None:
         self._consume, self.wants_times, self._optional = consume, times, optional
-        self._shapes = ShapeRecording(user_rules, wanted=needs_shapes is not None)
+        self._user_rules, self.wants_shapes = user_rules, needs_shapes is not None
         self._meter = GrowthMeter(PROFILER.rss, precise=precise_rss)
         self._reader = EventReader(needs_shapes, user_rules, times=times)
         emit = self._reader.emit
         storages = StorageTracker(emit)
         super().__init__(to_track, emit, storages, user_rules, lines=lines, tensorless=tensorless)
         self._calls.add(self._reader.collectives.handlers)
-        self._calls.add({TracedFunction.ELEMENTWISE_OPTIMIZER: self._shapes.on_optimizer})
+        self._calls.add({TracedFunction.ELEMENTWISE_OPTIMIZER: self._on_optimizer})
         self._calls.add({TracedFunction.PROFILER_START: self._on_profiler_start})
 
     def _start(self, undo: ExitStack, to_track: Iterable[object]) -> None:
@@ -83,10 +85,6 @@ class ProfilerRecorder(Recorder):
         self.tracked.track(to_track)
         self._look_for_threads()
         self.begin_step()
-
-    @property
-    def wants_shapes(self) -> bool:
-        return self._shapes.wanted
 
     def read(self, results: ProfilerResults) -> None:
         """Another recorder may have ended the chunk, so an error waits for this one's end."""
@@ -147,6 +145,26 @@ class ProfilerRecorder(Recorder):
             is_other = thread != threading.get_ident()
             if is_other and any(map(frames.is_user_code, running_frames(top))):
                 self.emit(notes.OTHER_THREADS)
+
+    def _on_optimizer(self, frame: FrameType) -> OnReturn | None:
+        """Records no shapes in torch's elementwise optimizers: shapes triple the profiler's cost.
+
+        These optimizers run up to two thirds of a step's operators, and no FLOP rule needs them.
+        """
+        if not (self.wants_shapes and self._may_skip_shapes(frame)):
+            return None
+        PROFILER.set_shapes(self, wanted=False)
+        return lambda value: PROFILER.set_shapes(self, wanted=True)
+
+    def _may_skip_shapes(self, frame: FrameType) -> bool:
+        if any(isinstance(key, str) and key.startswith("aten::") for key in self._user_rules):
+            return False
+        (parameters, gradients, *_), _ = call_arguments(frame)
+        if len(parameters) < _MANY_PARAMETERS:
+            return False
+        # A subclass may run collectives or products. On a GPU, a restart costs far more.
+        are_plain = all(type(t) in PLAIN_TYPES and t.is_cpu for t in (*parameters, *gradients))
+        return are_plain and frames.outside_operators(frame)
 
     def _on_profiler_start(self, frame: FrameType) -> None:
         if not self._optional:

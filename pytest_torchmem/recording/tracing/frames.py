@@ -1,41 +1,21 @@
-"""What a frame is: user code, one of torch's traced functions, or neither."""
+"""Questions about a running frame: is it user code, and is it inside an operator?"""
 
 import os
 import sysconfig
 from types import FrameType
 
-from torch.autograd.profiler import emit_itt, emit_nvtx
-
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat.autograd import in_backward, saved_tensor_hooks_active
-from pytest_torchmem.torch_compat.traced_functions import (
-    PLAIN_CALLERS,
-    RECORD_RANGE,
-    TRACED_FUNCTIONS,
-    TracedFunction,
-)
+from pytest_torchmem.torch_compat.traced_functions import PLAIN_CALLERS, RECORD_RANGE
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NEVER_USER_CODE = {"torch", "pytest_torchmem"}
 _TORCH_GLOBALS = {"torch", "nn", "Tensor"}
-_BY_NAME = TRACED_FUNCTIONS | {
-    ("threading", "start"): TracedFunction.THREAD_START,
-    ("concurrent.futures.thread", "submit"): TracedFunction.THREAD_START,
-    ("multiprocessing.pool", "_check_running"): TracedFunction.THREAD_START,
-}
-_BY_CODE = {
-    emitter.__enter__.__code__: TracedFunction.PROFILER_START for emitter in (emit_itt, emit_nvtx)
-}
 _PLAIN_DUNDERS = {"__call__", "__enter__", "__exit__", "__init__", "__iter__", "__next__"}
 
 
 def module_name(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
-
-
-def traced_function_of(frame: FrameType) -> TracedFunction | None:
-    code = frame.f_code
-    return _BY_NAME.get((module_name(frame), code.co_name)) or _BY_CODE.get(code)
 
 
 def is_user_code(frame: FrameType) -> bool:
@@ -55,13 +35,8 @@ def is_user_code(frame: FrameType) -> bool:
 
 
 def called_by_autograd(frame: FrameType) -> bool:
-    """Whether this is a hook. The engine is C++, so its caller seems to be the hook's."""
+    """Whether this is a hook. The engine is C++, so a hook's caller is what called the engine."""
     return frame.f_back is not None and module_name(frame.f_back) == "torch.autograd.graph"
-
-
-def loops_over_parameters(frame: FrameType) -> bool:
-    """torch's optimizers run many operators between one line of user code and the next."""
-    return module_name(frame).startswith("torch.optim.")
 
 
 def outside_operators(frame: FrameType | None) -> bool:

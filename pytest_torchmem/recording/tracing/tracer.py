@@ -1,24 +1,41 @@
 """A ``sys.settrace`` tracer that forwards every event to the previous one, such as coverage's."""
 
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from torch.autograd.profiler import emit_itt, emit_nvtx
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording.tracing.frame_locals import drop_snapshot
 from pytest_torchmem.torch_compat.modes import never_compile
+from pytest_torchmem.torch_compat.traced_functions import TRACED_FUNCTIONS, TracedFunction
 
 _TraceFunction = Callable[[FrameType, Any, Any], Any]
 _Result = TypeVar("_Result")
 
+OnLine: TypeAlias = Callable[[FrameType], None]
+OnReturn: TypeAlias = Callable[[object], None]
+"""Gets the returned value. Also called when an exception or a ``yield`` leaves the frame."""
+Handler: TypeAlias = Callable[[FrameType], OnReturn | None]
+"""Handles the start of a call, and returns what to do at its end."""
 
-class FrameCallbacks(NamedTuple):
-    """What to call while one frame runs."""
+_BY_NAME = TRACED_FUNCTIONS | {
+    ("threading", "start"): TracedFunction.THREAD_START,
+    ("concurrent.futures.thread", "submit"): TracedFunction.THREAD_START,
+    ("multiprocessing.pool", "_check_running"): TracedFunction.THREAD_START,
+}
+_BY_CODE = {
+    emitter.__enter__.__code__: TracedFunction.PROFILER_START for emitter in (emit_itt, emit_nvtx)
+}
 
-    on_line: Callable[[FrameType], None] | None = None
-    on_return: Callable[[object], None] | None = None
-    """Gets the returned value. Also called when an exception or a ``yield`` leaves the frame."""
+
+class FunctionHandlers(NamedTuple):
+    """What to do at every call of one function."""
+
+    on_call: Sequence[Handler] = ()
+    on_line: OnLine | None = None
     on_exception: Callable[[], None] | None = None
 
 
@@ -43,21 +60,30 @@ def untraced(function: Callable[..., _Result], *arguments: object) -> _Result:
 
 
 class Tracer:
-    """Passes each new frame to ``on_call``. An error in a callback is kept, not raised there."""
+    """Passes each call to the handlers that ``handlers_for`` gave at that function's first call.
 
-    def __init__(self, on_call: Callable[[FrameType], FrameCallbacks | None]) -> None:
-        self._on_call = on_call
+    It skips the calls made by ``torch.compile``'s compiler, which are no part of the step.
+    """
+
+    def __init__(
+        self, handlers_for: Callable[[FrameType, TracedFunction | None], FunctionHandlers]
+    ) -> None:
+        self._handlers_for = handlers_for
+        # By id, as hashing code is slow. The entry keeps the code alive, and so its id unique.
+        self._cache: dict[int, tuple[FunctionHandlers | None, CodeType]] = {}
         self._trace_function = self._trace_call
         self.previous: _TraceFunction | None = None
-        self._installed = self.active = False
+        self._installed = self.active = self._compiling = False
         self.error: Exception | None = None
-        """Our own failure, which must not surface in the traced code."""
+        """A handler's failure. It is kept here, because it must not surface in the traced code."""
 
-    def start(self, on_running: Callable[[FrameType], FrameCallbacks | None]) -> None:
+    def start(self, on_running: Callable[[FrameType], OnLine | None]) -> None:
+        """``on_running`` gives the line handler for each frame that is already running."""
         self.previous = sys.gettrace()
         for frame in reversed(list(running_frames(sys._getframe(1)))):
-            if callbacks := on_running(frame):
-                frame.f_trace = _FrameTracer(self, frame, callbacks, frame.f_trace)
+            if on_line := on_running(frame):
+                handlers = FunctionHandlers(on_line=on_line)
+                frame.f_trace = _FrameTracer(self, frame, handlers, [], frame.f_trace)
         self._installed = self.active = True
         sys.settrace(self._trace_function)
 
@@ -95,10 +121,12 @@ class Tracer:
     @never_compile
     def _trace_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         previous = None if self.previous is None else self.forward(self.previous, frame, event, arg)
-        if self.active:
+        if self.active and not self._compiling:
             try:
-                if callbacks := self._on_call(frame):
-                    return _FrameTracer(self, frame, callbacks, previous)
+                if handlers := (self._cache.get(id(frame.f_code)) or self._look_up(frame))[0]:
+                    on_return = [ending for start in handlers.on_call if (ending := start(frame))]
+                    if on_return or handlers.on_line or handlers.on_exception:
+                        return _FrameTracer(self, frame, handlers, on_return, previous)
             except CallRefused as refused:
                 self.fail(refused.reason)
                 raise refused.reason from None
@@ -106,9 +134,22 @@ class Tracer:
                 self.fail(error)
         return previous
 
+    def _look_up(self, frame: FrameType) -> tuple[FunctionHandlers | None, CodeType]:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        traced = _BY_NAME.get((module, code.co_name)) or _BY_CODE.get(code)
+        handlers = self._handlers_for(frame, traced)
+        if traced is TracedFunction.COMPILER:
+            handlers = FunctionHandlers([*handlers.on_call, self._on_compiler])
+        entry = self._cache[id(code)] = handlers if any(handlers) else None, code
+        return entry
+
+    def _on_compiler(self, frame: FrameType) -> OnReturn:
+        self._compiling = True
+        return lambda value: setattr(self, "_compiling", False)
+
 
 class CallRefused(Exception):
-    """Raised by a callback to stop the traced call, which then raises ``reason``."""
+    """Raised by a handler to stop the traced call, which then raises ``reason``."""
 
     def __init__(self, reason: Exception) -> None:
         self.reason = reason
@@ -117,36 +158,35 @@ class CallRefused(Exception):
 class _FrameTracer:
     """The local trace function of one frame."""
 
-    __slots__ = ("_callbacks", "previous", "previous_lines", "tracer")
+    __slots__ = ("_handlers", "_on_return", "previous", "previous_lines", "tracer")
 
     def __init__(
         self,
         tracer: Tracer,
         frame: FrameType,
-        callbacks: FrameCallbacks,
+        handlers: FunctionHandlers,
+        on_return: list[OnReturn],
         previous: _TraceFunction | None,
     ) -> None:
-        self.tracer = tracer
-        self._callbacks = callbacks
-        self.previous = previous
-        self.previous_lines = frame.f_trace_lines
-        frame.f_trace_lines = bool(
-            callbacks.on_line or (previous is not None and self.previous_lines)
-        )
+        self.tracer, self._handlers, self._on_return = tracer, handlers, on_return
+        self.previous, self.previous_lines = previous, frame.f_trace_lines
+        previous_wants_lines = previous is not None and self.previous_lines
+        frame.f_trace_lines = handlers.on_line is not None or previous_wants_lines
 
     @never_compile
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
-        tracer, callbacks = self.tracer, self._callbacks
+        tracer, handlers = self.tracer, self._handlers
         if self.previous is not None and (event != "line" or self.previous_lines):
             self.previous = tracer.forward(self.previous, frame, event, arg) or self.previous
         if tracer.active:
             try:
-                if event == "line" and callbacks.on_line:
-                    callbacks.on_line(frame)
-                elif event == "return" and callbacks.on_return:
-                    callbacks.on_return(arg)
-                elif event == "exception" and callbacks.on_exception:
-                    callbacks.on_exception()
+                if event == "line" and handlers.on_line:
+                    handlers.on_line(frame)
+                elif event == "return":
+                    for ending in reversed(self._on_return):
+                        ending(arg)
+                elif event == "exception" and handlers.on_exception:
+                    handlers.on_exception()
             except Exception as error:
                 tracer.fail(error)
         if event == "return":

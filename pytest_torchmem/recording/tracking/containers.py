@@ -4,7 +4,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, ValuesView
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -13,9 +13,10 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque, ValuesView)
 # Checked first for speed: they are most of an operator's arguments and an optimizer's state.
 _SIMPLE = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Tensor, nn.Parameter}
 _NOT_CONTAINERS = (torch.Tensor, nn.Module, type, ModuleType, FunctionType)
+_Opens: TypeAlias = Callable[[object], bool] | None
 
 
-def leaves(root: object, opens: Callable[[object], bool] = lambda value: False) -> Iterator[Any]:
+def leaves(root: object, opens: _Opens = None) -> Iterator[Any]:
     """What nested containers hold, in order. ``opens`` picks other objects to look inside."""
     seen: dict[int, object] = {}
     waiting = [root]
@@ -28,9 +29,7 @@ def leaves(root: object, opens: Callable[[object], bool] = lambda value: False) 
             waiting += [part for _, part in reversed(inside)]
 
 
-def tensors_in(
-    root: object, opens: Callable[[object], bool] = lambda value: False
-) -> list[torch.Tensor]:
+def tensors_in(root: object, opens: _Opens = None) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(root, opens) if isinstance(leaf, torch.Tensor)]
 
 
@@ -45,9 +44,7 @@ def named_tensors(
             yield from named_tensors(part, f"{name}.{key}", (*above, id(value)))
 
 
-def contents(
-    value: Any, opens: Callable[[object], bool] = lambda value: False
-) -> list[tuple[object, object]] | None:
+def contents(value: Any, opens: _Opens = None) -> list[tuple[object, object]] | None:
     """What a container holds, by index, key or attribute; ``None`` for anything else."""
     if isinstance(value, _NOT_CONTAINERS):
         return None
@@ -57,7 +54,7 @@ def contents(
         return list(value.items())
     if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    if isinstance(value, SimpleNamespace) or opens(value):
+    if isinstance(value, SimpleNamespace) or (opens and opens(value)):
         slots = [
             (name, getattr(value, name, None))
             for kind in type(value).__mro__

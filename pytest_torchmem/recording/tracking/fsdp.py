@@ -1,19 +1,13 @@
 """Which parameters are a module's own under FSDP, which swaps gathered copies in and out."""
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from pytest_torchmem.torch_compat.distributed import fsdp_params, fsdp_tensors
 from pytest_torchmem.torch_compat.modules import own_named_parameters, own_parameters
-
-
-class ModuleParameters(NamedTuple):
-    own: list[torch.Tensor]
-    gathered: list[torch.Tensor]
-    """What FSDP holds for a while in their place: whole copies, and gradients not yet reduced."""
 
 
 class FsdpParameters:
@@ -23,16 +17,17 @@ class FsdpParameters:
         # An FSDPParam holds the module, so the id is good for as long as the reference is.
         self._fsdp_params: dict[tuple[int, str], weakref.ref[Any]] = {}
 
-    def parameters_of(self, module: nn.Module) -> ModuleParameters:
+    def parameters_of(self, module: nn.Module) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Its own, and what FSDP holds in their place: gathered copies and unreduced gradients."""
         for part, name, fsdp_param in fsdp_params(module):
             self._fsdp_params[id(part), name] = weakref.ref(fsdp_param)
         if not self._fsdp_params:
-            return ModuleParameters(own_parameters(module), [])
-        found = ModuleParameters([], [])
+            return own_parameters(module), []
+        own, temporary = [], []
         for name, parameter in own_named_parameters(module):
             reference = self._fsdp_params.get((id(module), name))
             if fsdp_param := reference and reference():
                 parameter, gathered = fsdp_tensors(fsdp_param)
-                found.gathered.extend(gathered)
-            found.own.append(parameter)
-        return found
+                temporary += gathered
+            own.append(parameter)
+        return own, temporary

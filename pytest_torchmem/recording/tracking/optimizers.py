@@ -1,12 +1,15 @@
 """Finds the tensors of an optimizer, whether it is torch's or anyone else's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from pytest_torchmem.recording.tracking.containers import tensors_in
+
+_State = list[tuple[object, list[torch.Tensor]]]
+"""Tensors, with the parameter that they belong to where that is known."""
 
 
 def has_step(value: object) -> bool:
@@ -18,13 +21,7 @@ def is_optimizer(value: object) -> bool:
     return has_step(value) and hasattr(type(value), "zero_grad")
 
 
-class OptimizerTensors(NamedTuple):
-    parameters: list[torch.Tensor]
-    state: list[tuple[object, list[torch.Tensor]]]
-    """Tensors, with the parameter that they belong to where that is known."""
-
-
-def tensors_of(optimizer: Any) -> OptimizerTensors:
+def parameters_and_state(optimizer: Any) -> tuple[list[torch.Tensor], _State]:
     package = type(optimizer).__module__.partition(".")[0]
 
     # Not every object: an optimizer may refer to its trainer, and so to a whole data set.
@@ -32,7 +29,7 @@ def tensors_of(optimizer: Any) -> OptimizerTensors:
         return is_optimizer(value) or type(value).__module__.partition(".")[0] == package
 
     attributes = dict(getattr(optimizer, "__dict__", {}))
-    state: list[tuple[object, list[torch.Tensor]]] = []
+    state: _State = []
     if isinstance(attributes.get("state"), Mapping):
         state += [
             (parameter, tensors_in(entry, opens=lambda value: True))
@@ -46,7 +43,7 @@ def tensors_of(optimizer: Any) -> OptimizerTensors:
             parameters[id(tensor)] = tensor
         elif id(tensor) not in parameters:
             rest.append(tensor)
-    return OptimizerTensors(list(parameters.values()), [*state, (None, rest)])
+    return list(parameters.values()), [*state, (None, rest)]
 
 
 def are_master_copies(unowned: Sequence[torch.Tensor], unstepped: Sequence[torch.Tensor]) -> bool:
@@ -57,7 +54,4 @@ def are_master_copies(unowned: Sequence[torch.Tensor], unstepped: Sequence[torch
     if sum(tensor.numel() for tensor in unowned) == sum(tensor.numel() for tensor in unstepped):
         return True
     kinds = {tensor.shape: (tensor.dtype, tensor.device) for tensor in unstepped}
-    return any(
-        tensor.shape in kinds and kinds[tensor.shape] != (tensor.dtype, tensor.device)
-        for tensor in unowned
-    )
+    return any(t.shape in kinds and kinds[t.shape] != (t.dtype, t.device) for t in unowned)

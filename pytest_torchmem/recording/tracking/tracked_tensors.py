@@ -14,17 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_torchmem import notes
-from pytest_torchmem.events import (
-    Emit,
-    Event,
-    Holder,
-    Holdings,
-    LayerNamed,
-    LayerSeen,
-    Role,
-    Storage,
-)
+from pytest_torchmem import events, notes
+from pytest_torchmem.events import Emit, Event, Holder, Role, Storage
 from pytest_torchmem.recording.tracking import optimizers
 from pytest_torchmem.recording.tracking.fsdp import FsdpParameters
 from pytest_torchmem.recording.tracking.layer_settings import settings_of
@@ -41,7 +32,7 @@ class Owner:
     number: int
     get: Callable[[], Any]
     layer: int | None = None
-    # Apart from the module, which may die while its graph still collects their gradients.
+    # Not read from the module, which may die while its graph still collects their gradients.
     parameters: list["weakref.ref[torch.Tensor]"] = field(default_factory=list)
     children: tuple[tuple[str, int], ...] | None = None
     state_holders: set[Holder] = field(default_factory=set)
@@ -80,7 +71,7 @@ class TrackedTensors:
                 if isinstance(value, torch.Tensor):
                     tensors.append(value)
                 elif isinstance(value, nn.Module):
-                    self._layer_events.append(LayerNamed(self._scan_tree(value).number))
+                    self._layer_events.append(events.LayerNamed(self._scan_tree(value).number))
                 else:
                     self._scan_optimizer(self._owner_of(value))
             owner = Owner(next(self._numbers), lambda: None)
@@ -107,7 +98,7 @@ class TrackedTensors:
                 self._scan_gradients(owner)
 
     def update_gradients_of(self, values: Iterable[object]) -> None:
-        """Of those among the values that are tracked parameters."""
+        """Scans the gradients of those values that are tracked parameters."""
         with self._emitting_changes():
             for value in values:
                 for owner in self._parameter_owners.get(id(value), ()):
@@ -140,13 +131,15 @@ class TrackedTensors:
         with without_torch_function():
             yield
         if self._changed or self._layer_events:
-            self._emit(*self._layer_events, Holdings(self._changed))
+            self._emit(*self._layer_events, events.Holdings(self._changed))
             self._changed, self._layer_events = {}, []
 
     def _owner_of(self, value: object) -> Owner:
         owner = self.find(value)
         if owner is None:
-            owner = self._known[id(value)] = Owner(next(self._numbers), _reference_to(value))
+            # An optimizer with __slots__ cannot be held weakly.
+            get = weakref.ref(value) if hasattr(value, "__weakref__") else lambda: value
+            owner = self._known[id(value)] = Owner(next(self._numbers), get)
             if isinstance(value, nn.Module):
                 owner.layer = owner.number
             else:
@@ -201,10 +194,10 @@ class TrackedTensors:
         self._hold(Holder(owner.number, Role.OTHER, owner.layer), gathered)
         if changed or children != owner.children:
             owner.children = children
-            kind = getattr(module, "original_name", None) if _is_scripted(module) else None
-            kind = kind or type(module).__name__
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            kind = (is_scripted and getattr(module, "original_name", None)) or type(module).__name__
             settings = settings_of(module, parameters)
-            self._layer_events.append(LayerSeen(owner.number, kind, children, settings))
+            self._layer_events.append(events.LayerSeen(owner.number, kind, children, settings))
         if any(type(value) is torch.ScriptObject for value in vars(module).values()):
             self._emit(notes.PACKED_WEIGHTS)
         return [child for _, child in named]
@@ -217,10 +210,10 @@ class TrackedTensors:
         ]
 
     def _scan_optimizer(self, owner: Owner) -> None:
-        held = optimizers.tensors_of(owner.get())
+        parameters, state_by_parameter = optimizers.parameters_and_state(owner.get())
         unowned = []
         modules: dict[Owner, None] = {}
-        for parameter in held.parameters:
+        for parameter in parameters:
             owning = self._modules_owning(parameter)
             modules.update(dict.fromkeys(owning))
             if not owning:
@@ -229,7 +222,7 @@ class TrackedTensors:
             self._scan_gradients(module)
 
         state: dict[Holder, list[torch.Tensor]] = {holder: [] for holder in owner.state_holders}
-        for key, tensors in held.state:
+        for key, tensors in state_by_parameter:
             for layer in [module.layer for module in self._modules_owning(key)] or [None]:
                 state.setdefault(Holder(owner.number, Role.OPTIMIZER, layer), []).extend(tensors)
         masters = bool(unowned) and owner.is_classified and self._are_master_copies(unowned)
@@ -245,7 +238,7 @@ class TrackedTensors:
         stepped = {
             id(parameter)
             for owner in self._optimizers
-            for parameter in optimizers.tensors_of(owner.get()).parameters
+            for parameter in optimizers.parameters_and_state(owner.get())[0]
         }
         unstepped = {
             id(parameter): parameter
@@ -259,12 +252,3 @@ class TrackedTensors:
 
 def _gradients(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [grad for tensor in tensors if tensor.is_leaf and (grad := tensor.grad) is not None]
-
-
-def _is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule)
-
-
-def _reference_to(value: object) -> Callable[[], Any]:
-    # An optimizer with __slots__ cannot be held weakly.
-    return weakref.ref(value) if hasattr(value, "__weakref__") else lambda: value

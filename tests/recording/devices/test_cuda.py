@@ -73,10 +73,10 @@ def test_what_may_be_a_workspace_gets_a_note(gpu):
     assert notes.CUBLAS_WORKSPACE.format(operator="aten::linalg_lu_solve") in step.notes
 
 
-def test_a_kernels_scratch_is_workspace(gpu):
+def test_what_a_kernel_frees_is_workspace(gpu):
     with measure(flops=False) as step:
-        result, scratch = gpu.allocate(A, 1000), gpu.allocate(B, 5000)
-        gpu.run(gpu.operator("aten::cudnn_convolution", result, scratch, gpu.free(B)))
+        result, workspace = gpu.allocate(A, 1000), gpu.allocate(B, 5000)
+        gpu.run(gpu.operator("aten::cudnn_convolution", result, workspace, gpu.free(B)))
     assert (step.peak, step.workspace) == (1000, 1024 + 5120 - 1000)
 
 

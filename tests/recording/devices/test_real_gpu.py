@@ -18,7 +18,7 @@ pytestmark = [
 PARAMETERS = (256 * 512 + 512 + 512 * 128 + 128) * 4
 
 
-def doubts(step):
+def other_notes(step):
     return [note for note in step.notes if note != notes.CUDA_UNVERIFIED]
 
 
@@ -38,7 +38,7 @@ def train(device, *, recompute=False):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_step_has_the_cpus_figures(recompute):
     gpu, cpu = train("cuda", recompute=recompute), train("cpu", recompute=recompute)
-    assert (gpu.device, doubts(gpu)) == ("cuda:0", [])
+    assert (gpu.device, other_notes(gpu)) == ("cuda:0", [])
     assert gpu.weights == gpu.gradients == PARAMETERS
     assert (gpu.flops_forward, gpu.flops_backward) == (cpu.flops_forward, cpu.flops_backward)
     assert gpu.layers["0"].flops_backward == cpu.layers["0"].flops_backward

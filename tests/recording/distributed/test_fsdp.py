@@ -69,7 +69,7 @@ def test_gradients_that_are_not_reduced_yet_count_in_peak_alone(mesh):
     assert (step.gradients, step.peak) == (0, 3 * LAYER // RANKS + 3 * LAYER)
 
 
-def test_steady_steps_neither_leak_nor_raise_doubts(mesh):
+def test_steady_steps_neither_leak_nor_add_notes(mesh):
     model, batch = sharded(mesh), torch.ones(8, 64)
     step = measure_steps(lambda: model(batch).sum().backward(), model, warmup=2)
     assert (step.leak, step.notes) == (0, ())

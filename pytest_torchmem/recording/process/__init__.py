@@ -1,1 +1,0 @@
-"""The memory of the whole process, tensors or not, and Python's garbage collector."""
