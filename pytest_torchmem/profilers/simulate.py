@@ -20,6 +20,7 @@ from pytest_torchmem.text.tables import table
 from pytest_torchmem.text.units import BYTES
 
 SIMULATES = "it simulates a GPU."
+"""Why ``--torchmem-all`` does not measure a test."""
 _SOURCES_SHOWN = 6
 
 
@@ -93,23 +94,20 @@ def raise_if_out_of_memory(measurement: Measurement) -> None:
 
 def _explain(gpu: SimulatedGpu, out_of_memory: OutOfMemory, measurement: Measurement | None) -> str:
     usable = gpu.spec.usable or 0
-    needed, there = BYTES.format_pair(out_of_memory.needed, usable)
+    needed, available = BYTES.format_pair(out_of_memory.needed, usable)
     requested = BYTES.format(out_of_memory.requested)
-    paragraphs = [
-        [
-            f"predicted out of memory on {gpu.spec.name}: it needs {needed}, and {there} is usable "
-            f"({BYTES.format(usable + CONTEXT)} less {BYTES.format(CONTEXT)} for CUDA itself)."
-        ],
-        [f"  it ran out at {out_of_memory.operator}, asking for {requested}"],
+    lines = [
+        f"predicted out of memory on {gpu.spec.name}: it needs {needed}, and {available} is usable "
+        f"({BYTES.format(usable + CONTEXT)} less {BYTES.format(CONTEXT)} for CUDA itself).",
+        f"\n  it ran out at {out_of_memory.operator}, asking for {requested}",
     ]
     if out_of_memory.line:
-        paragraphs[-1].append(f"  {describe_line(out_of_memory.line)}")
+        lines.append(f"  {describe_line(out_of_memory.line)}")
     if measurement is None:
-        paragraphs.append(["Wrap the step in measure to see what holds the memory."])
-    else:
-        held = figures_of(measurement, (*parts_of("total"), "peak", "workspace"))
-        rows = [(name, BYTES.format(amount)) for name, amount in held.items() if amount]
-        largest = source_lines(across_layers(measurement.sources["peak"])[:_SOURCES_SHOWN], BYTES)
-        for lines in (table(rows, "<>"), ["largest tensors at the peak", *largest]):
-            paragraphs.append([f"  {line}" for line in lines])
-    return "\n\n".join("\n".join(lines) for lines in paragraphs)
+        return "\n".join([*lines, "\nWrap the step in measure to see what holds the memory."])
+    held = figures_of(measurement, (*parts_of("total"), "peak", "workspace"))
+    rows = [(name, BYTES.format(amount)) for name, amount in held.items() if amount]
+    largest = source_lines(across_layers(measurement.sources["peak"])[:_SOURCES_SHOWN], BYTES)
+    for paragraph in (table(rows, "<>"), ["largest tensors at the peak", *largest]):
+        lines += ["", *(f"  {line}" for line in paragraph)]
+    return "\n".join(lines)

@@ -12,31 +12,29 @@ from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
 from pytest_torchmem.torch_compat.autograd import in_backward
 
 
-class EventRouter:
-    """Events wait in ``log`` until a `flush` copies them to each recorder's list in ``queues``."""
+class EventRouter(EventLog):
+    """A log whose events wait until a `flush` copies them to each recorder's list in ``queues``."""
 
     def __init__(self, gpu: SimulatedGpu) -> None:
+        super().__init__()
         self.gpu = gpu
-        self.log = EventLog()
         self.queues: dict[object, list[Event]] = {}
+        self.early_free: tuple[Free, int] | None = None
+        """A free that, if it comes before the next `flush`, goes to this place in the events."""
         self._lasting_notes = [notes.PREDICTED if gpu.is_cuda else notes.PREDICTED_CPU]
         """Those that hold for every later measurement."""
-        self._reusable: tuple[Free, int] | None = None
 
-    def emit(self, *events: Event) -> None:
-        if self._reusable and events == (self._reusable[0],) and type(events[0]) is Free:
-            self.log.events.insert(self._reusable[1], events[0])
-            self._reusable = None
+    def imitate_in_place(self, storage: Storage) -> None:
+        """If this input dies with the operator, it is freed before the result is allocated."""
+        self.early_free = Free(storage.device, storage.address), len(self.events)
+
+    def emit_memory(self, *events: Event) -> None:
+        """`emit`, for allocations and frees."""
+        if self.early_free and events == (self.early_free[0],) and type(events[0]) is Free:
+            self.events.insert(self.early_free[1], events[0])
+            self.early_free = None
         else:
-            self.log.emit(*events)
-
-    def may_reuse(self, storage: Storage) -> None:
-        """Imitates an in-place operator: its free, if before the next `flush`, moves to here."""
-        self._reusable = Free(storage.device, storage.address), len(self.log.events)
-
-    @property
-    def awaits_reuse(self) -> bool:
-        return self._reusable is not None
+            self.emit(*events)
 
     def check_device_index(self, device: torch.device) -> None:
         if device.type == "cuda" and device.index:
@@ -47,9 +45,9 @@ class EventRouter:
             self.emit(notes.OFFLOADING)
 
     def flush(self, operator: str = "", *, computes: bool = False) -> None:
-        """``operator`` has just run, and ``computes`` if only a step would run it."""
-        self._reusable = None
-        waiting, self.log.events = self.log.events, []
+        """``operator`` has just run. If it ``computes``, as a matmul does, then setup is over."""
+        self.early_free = None
+        waiting, self.events = self.events, []
         events = [*self.gpu.replay(waiting), *self.gpu.state_if_changed()]
         for queue in self.queues.values():
             queue += events
@@ -66,10 +64,8 @@ class EventRouter:
             self.flush()
             self.gpu.copy_from_host()
             if out_of_memory := self.gpu.out_of_memory:
-                out_of_memory.operator, out_of_memory.in_setup = (
-                    "copying what was set up to the GPU",
-                    False,
-                )
+                out_of_memory.operator = "copying what was set up to the GPU"
+                out_of_memory.in_setup = False
             else:
                 self._lasting_notes.append(notes.SETUP_ON_HOST)
 

@@ -11,6 +11,7 @@ from pytest_torchmem.events import Enter, Event, Storage
 from pytest_torchmem.recording.recorder import Recorder
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.recording.tracking.storages import StorageTracker
+from pytest_torchmem.simulation.simulation_mode import SimulationMode
 from pytest_torchmem.simulation.simulator import Simulator
 from pytest_torchmem.torch_compat.autograd import in_backward
 
@@ -18,14 +19,14 @@ _EVENTS_PER_CHUNK = 4096
 
 
 class _SimulatedStorageTracker(StorageTracker):
-    """Gives the simulation's own storages, even for a tensor that is older than it."""
+    """Finds the simulated storage of a tensor, even of a real one from before the simulation."""
 
-    def __init__(self, simulator: Simulator) -> None:
-        super().__init__(simulator.router.emit)
-        self._simulator = simulator
+    def __init__(self, mode: SimulationMode) -> None:
+        super().__init__(mode.router.emit)
+        self._mode = mode
 
     def _storage_of(self, tensor: torch.Tensor) -> Storage | None:
-        found = self._simulator.storages.storages_of([self._simulator.mode.to_fake(tensor)])
+        found = self._mode.storages.storages_of([self._mode.to_fake(tensor)])
         return found[0] if found else None
 
 
@@ -39,17 +40,17 @@ class SimulationRecorder(Recorder):
         consume: Callable[[list[Event]], None],
         user_rules: Container[Hashable],
     ) -> None:
-        self._simulator, self._router, self._consume = simulator, simulator.router, consume
+        self._mode, self._router, self._consume = simulator.mode, simulator.router, consume
         self._queue: list[Event] = []
-        super().__init__(to_track, self._emit, _SimulatedStorageTracker(simulator), user_rules)
+        super().__init__(to_track, self._emit, _SimulatedStorageTracker(self._mode), user_rules)
 
     def _start(self, undo: ExitStack, to_track: Iterable[object]) -> None:
-        if in_backward() or self._simulator.mode.depth:
+        if in_backward() or self._mode.depth:
             raise MeasurementError(
                 "a simulated measurement cannot start inside a backward pass or an operator. Move "
                 "its `with` statement outside them."
             )
-        self._router.log.emit()
+        self._router.emit()
         self._router.end_setup()
         self._queue += self._router.opening_events()
         self._router.queues[self] = self._queue
@@ -57,12 +58,12 @@ class SimulationRecorder(Recorder):
         self.tracked.track(to_track)
 
     def _emit(self, *events: Event) -> None:
-        self._router.log.emit()
+        self._router.emit()
         self._router.flush()
         for event in events:
             if type(event) is Enter and event.call is not None:
                 target, arguments = event.call
-                device = self._simulator.gpu.device
+                device = self._router.gpu.device
                 event = event._replace(call=(target, arguments._replace(device=device)))
             self._queue.append(event)
 
@@ -72,8 +73,7 @@ class SimulationRecorder(Recorder):
         untraced(self._consume, chunk)
 
     def poll(self, frame: FrameType) -> None:
-        is_due = len(self._queue) > _EVENTS_PER_CHUNK
-        if is_due and not (in_backward() or self._simulator.mode.depth):
+        if len(self._queue) > _EVENTS_PER_CHUNK and not (in_backward() or self._mode.depth):
             self.flush()
 
     def end_warmup(self) -> None:

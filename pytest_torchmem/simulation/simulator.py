@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
+from unittest.mock import patch
 
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.simulation.event_router import EventRouter
-from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
-from pytest_torchmem.simulation.fake.leaked_fakes import clear_caches
-from pytest_torchmem.simulation.fake.storages import FakeStorages
+from pytest_torchmem.simulation.fake.restore_state import clear_leaked_fakes
 from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
 from pytest_torchmem.simulation.patches import autocast, torch_cuda
 from pytest_torchmem.simulation.patches.libraries import LibraryPatches, without_compilers
@@ -17,7 +16,6 @@ from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.patches.process_group import init_fake_process_group
 from pytest_torchmem.simulation.patches.tensor_methods import TensorMethods
 from pytest_torchmem.simulation.simulation_mode import SimulationMode
-from pytest_torchmem.simulation.values.known_values import KnownValues
 from pytest_torchmem.torch_compat.modes import lifting_on_the_cpu, quiet_fake_tensors
 
 
@@ -29,22 +27,18 @@ class Simulator:
     def __init__(self, spec: Gpu, world_size: int) -> None:
         self.gpu = SimulatedGpu(spec)
         self.router = EventRouter(self.gpu)
-        self.storages = FakeStorages(self.router.emit, self.gpu.device)
         self.fit_was_checked = False
         """Whether a measurement in the block has checked for running out of memory."""
-        self._world_size = world_size
-        self._patcher, self._fakes, self._values = Patcher(), FakeTensors(), KnownValues()
+        self._world_size, self._patcher = world_size, Patcher()
         self._libraries = LibraryPatches(self._patcher)
-        self.mode = SimulationMode(
-            self.router, self.storages, self._fakes, self._values, self._libraries.patch_new_imports
-        )
+        self.mode = SimulationMode(self.router, self._libraries.patch_new_imports)
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
         with self._patcher as patcher:
-            patcher.callback(clear_caches, self._fakes.mode)
-            patcher.callback(self._fakes.forget)
-            patcher.callback(self.storages.close)
+            patcher.callback(clear_leaked_fakes, self.mode.fakes.mode)
+            patcher.callback(self.mode.fakes.forget)
+            patcher.callback(self.mode.storages.close)
             # The allocator's state carries over, so even between steps gc's timing would matter.
             patcher.callback(pause_gc())
             patcher.enter_context(without_compilers())
@@ -53,15 +47,12 @@ class Simulator:
             if self._world_size > 1:
                 init_fake_process_group(patcher, self._world_size)
             self._libraries.install(self.router)
-            TensorMethods(self.router, self.storages, self._values, self.mode.to_fake).install(
-                patcher
-            )
+            TensorMethods(self.mode).install(patcher)
             if self.gpu.is_cuda:
                 torch_cuda.install(patcher, self.router)
                 autocast.Autocast().install(patcher)
-            patcher.enter_context(self.mode.intercepting_composites(self.mode.composites))
-            patcher.enter_context(self._fakes.mode)
+            patcher.enter_context(self.mode.intercepting(self.mode.composites))
+            patcher.enter_context(self.mode.fakes.mode)
             patcher.enter_context(self.mode)
-            Simulator.running = self
-            patcher.callback(setattr, Simulator, "running", None)
+            patcher.enter_context(patch.object(Simulator, "running", self))
             yield

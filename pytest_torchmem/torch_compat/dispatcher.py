@@ -1,7 +1,8 @@
 """Operators as torch's dispatcher knows them: their names, schemas and kernels."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeAlias
 
@@ -117,7 +118,7 @@ def can_decompose(operator: object) -> bool:
 
 
 def is_composite(operator: object) -> bool:
-    """Whether autograd, too, sees only the operators that it calls."""
+    """Whether it has no gradient of its own, so that autograd sees only the operators inside."""
     return _composite_key(operator) is _KEYS.CompositeImplicitAutograd
 
 
@@ -127,21 +128,22 @@ def decompose(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return operator._op_dk(key, *args, **kwargs)
 
 
-def registered_for(key: str) -> list[str]:
-    """The operators with a kernel for this dispatch key, named like ``aten::add.Tensor``."""
-    return list(_C._dispatch_get_registrations_for_dispatch_key(key))
+def aten_operators_with(key: str) -> set[OpOverload]:
+    """Those that have a kernel for this dispatch key."""
+    registered = _C._dispatch_get_registrations_for_dispatch_key(key)
+    parts = (name.partition(".") for name in registered if name.startswith("aten::"))
+    return {getattr(find_operator(name), overload or "default") for name, _, overload in parts}
 
 
-class KernelOverrides:
-    """Python kernels for torch's own operators, until `close` brings the old ones back."""
-
-    def __init__(self) -> None:
-        self._library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-
-    def override(self, operator: OpOverload, key: str, kernel: Callable[..., Any]) -> None:
+@contextmanager
+def overriding_kernels(key: str, kernels: Mapping[OpOverload, Any]) -> Iterator[None]:
+    """In the block, these Python functions are the kernels of aten operators for a dispatch key."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a kernel is being overridden.
-            self._library.impl(operator._name, kernel, key)
-
-    def close(self) -> None:
-        self._library._destroy()
+            for operator, kernel in kernels.items():
+                library.impl(operator._name, kernel, key)
+        yield
+    finally:
+        library._destroy()

@@ -54,7 +54,6 @@ class DistributedParts(NamedTuple):
     """What it takes to run one rank of a process group without the others."""
 
     fake_store: Callable[[], Any]
-    mesh: type
     propagator: type
     """Its `SHAPE_INFERENCE` methods try an operator on tensors of the unsharded size."""
     forget_shardings: Callable[[], None]
@@ -62,11 +61,10 @@ class DistributedParts(NamedTuple):
 
 def distributed_parts() -> DistributedParts:
     """Importing these takes a second."""
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, debug
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     propagator = DTensor._op_dispatcher.sharding_propagator
     forget = getattr(debug, "_clear_sharding_prop_cache", None)
     forget = forget or propagator.propagate_op_sharding.cache.cache_clear
-    return DistributedParts(FakeStore, DeviceMesh, type(propagator), forget)
+    return DistributedParts(FakeStore, type(propagator), forget)

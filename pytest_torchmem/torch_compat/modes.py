@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch._subclasses import fake_tensor
@@ -64,12 +65,6 @@ def lifting_on_the_cpu() -> Iterator[None]:
         _C._set_only_lift_cpu_tensors(before)
 
 
-@contextmanager
-def quiet_fake_tensors() -> Iterator[None]:
-    """They log a traceback for each error, besides raising it."""
-    logger = logging.getLogger(fake_tensor.__name__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
+def quiet_fake_tensors() -> AbstractContextManager[object]:
+    """Fake tensors log a traceback for each error, besides raising it."""
+    return patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True)

@@ -14,12 +14,10 @@ TRUNCATED_NORMAL = (torch.nn.init, "_no_grad_trunc_normal_")
 def optimizers_device_lists() -> list[tuple[object, str]]:
     """The functions that say where ``foreach`` and ``capturable`` work, wherever they are used."""
     capturable = "_get_capturable_supported_devices"
-    users = [
-        module for name, module in sys.modules.copy().items() if name.startswith("torch.optim.")
-    ]
+    modules = [sys.modules[name] for name in list(sys.modules) if name.startswith("torch.optim.")]
     return [
         (_OPTIMIZER, "_get_foreach_kernels_supported_devices"),
-        *((module, capturable) for module in users if hasattr(module, capturable)),
+        *((module, capturable) for module in modules if hasattr(module, capturable)),
     ]
 
 
@@ -30,7 +28,4 @@ def compiler_entry() -> tuple[object, str]:
 
 def foreach_type_lists() -> list[list[Any]]:
     """Optimizers and gradient clipping loop over tensors of any type that is not in these."""
-    return [
-        _OPTIMIZER._foreach_supported_types,
-        torch.utils._foreach_utils._foreach_supported_types,
-    ]
+    return [owner._foreach_supported_types for owner in (_OPTIMIZER, torch.utils._foreach_utils)]

@@ -32,6 +32,7 @@ class TracedFunction(Enum):
 
 _Is = TracedFunction
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
+_SHARDING = "torch.distributed.tensor._sharding_prop"
 TRACED_FUNCTIONS = {
     ("torch.nn.modules.module", "_wrapped_call_impl"): _Is.MODULE_CALL,
     ("torch.autograd", "backward"): _Is.BACKWARD,
@@ -65,10 +66,7 @@ TRACED_FUNCTIONS = {
     ("torch.nn.parallel.distributed", "_distributed_broadcast_coalesced"): _Is.COALESCED_COLLECTIVE,
     ("torch.distributed.utils", "_sync_params_and_buffers"): _Is.COALESCED_COLLECTIVE,
     ("torch.distributed.utils", "_verify_param_shape_across_processes"): _Is.COALESCED_COLLECTIVE,
-    (
-        "torch.distributed.tensor._sharding_prop",
-        "_propagate_tensor_meta_non_cached",
-    ): _Is.DTENSOR_SHAPE_INFERENCE,
+    (_SHARDING, "_propagate_tensor_meta_non_cached"): _Is.DTENSOR_SHAPE_INFERENCE,
 }
 
 ENGINE_CALL = "_engine_run_backward"

@@ -1,4 +1,4 @@
-"""Cards, and whether a step fits them."""
+"""GPUs, and whether a step fits them."""
 
 import pytest
 import torch

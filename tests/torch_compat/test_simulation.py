@@ -12,7 +12,6 @@ from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.autograd import latest_sequence, running_node
 from pytest_torchmem.torch_compat.dispatcher import (
     PADDING_CHECK,
-    KernelOverrides,
     can_decompose,
     decompose,
     find_operator,
@@ -20,6 +19,7 @@ from pytest_torchmem.torch_compat.dispatcher import (
     name_of,
     named_arguments,
     only_changes_views,
+    overriding_kernels,
     written_by,
 )
 from pytest_torchmem.torch_compat.distributed import SHAPE_INFERENCE, distributed_parts
@@ -60,7 +60,7 @@ def test_fake_tensors():
         assert name_of(caught.value.func).startswith("aten::")
 
 
-def test_dispatch_modes_can_be_set_aside():
+def test_dispatch_modes_can_be_switched_off():
     with Names() as names:
         torch.ones(1)
         with without_dispatch_modes():
@@ -88,10 +88,9 @@ def test_arguments_are_named():
 
 
 def test_kernels_can_be_removed():
-    kernels, x = KernelOverrides(), torch.ones(2)
-    kernels.override(aten.outer.default, "AutogradCPU", lambda left, right: left)
-    overridden = torch.outer(x, x)
-    kernels.close()
+    x = torch.ones(2)
+    with overriding_kernels("AutogradCPU", {aten.outer.default: lambda left, right: left}):
+        overridden = torch.outer(x, x)
     assert (overridden.shape, torch.outer(x, x).shape) == ((2,), (2, 2))
 
 

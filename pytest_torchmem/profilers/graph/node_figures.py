@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -12,8 +12,8 @@ from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.rules import USER_RULES
 from pytest_torchmem.analysis.origins import SequenceMap
 from pytest_torchmem.events import Event, Scope, SourceLine
-from pytest_torchmem.profilers.graph.interpreter import owners_of
-from pytest_torchmem.profilers.graph.recorded_run import NodeSpan, RecordedRun
+from pytest_torchmem.profilers.graph.interpreter import module_stack
+from pytest_torchmem.profilers.graph.recorder import GraphRecorder, NodeSpan
 from pytest_torchmem.profilers.graph.results import GraphNode
 
 
@@ -25,37 +25,27 @@ class _EventContext(NamedTuple):
     layer: int | None
     line: SourceLine | None
     under_rule: bool
+    """Whether a user's FLOP rule has replaced the work here."""
 
 
-def figures_by_node(run: RecordedRun, spans: Sequence[NodeSpan]) -> list[GraphNode]:
-    starts = {p.start: index for index, p in enumerate(spans) if p.start is not None}
-    contexts = list(_contexts_of(run.events, starts))
-    columns = _flops(run.events, starts) | _memory(run, contexts) | _operator_columns(run, contexts)
-    first_operators = {
-        contexts[w.position].node: contexts[w.position] for w in reversed(run.forward)
-    }
-    communicates = {contexts[w.position].node for w in run.collectives}
-    nodes = []
-    accumulated = 0
+def figures_by_node(run: GraphRecorder, spans: Sequence[NodeSpan]) -> list[GraphNode]:
+    starts = {span.start: index for index, span in enumerate(spans) if span.start is not None}
+    contexts = list(_contexts_of(run.log.events, starts))
+    columns = _flops(run.log.events, starts) | _memory(run, contexts) | _operators(run, contexts)
+    sent = Counter[int]()
+    for event, (index, *_) in zip(run.log.events, contexts, strict=True):
+        if type(event) is events.BytesSent:
+            sent[index] += event.size
+    at_first_operator = {contexts[op.end].node: contexts[op.end] for op in reversed(run.operators)}
+    nodes, accumulated = [], 0
     for index, (node, _, output) in enumerate(spans):
-        figures = {name: column[index] for name, column in columns.items()}
+        context = at_first_operator.get(index)
+        filename, lineno = (context and context.line) or (None, None)
+        module = _module_of(node, run.layer_names.get(context.layer) if context else None)
+        figures: dict[str, Any] = {name: column[index] for name, column in columns.items()}
         accumulated += figures["incremental"]
-        communication = figures.pop("communication")
-        context = first_operators.get(index)
-        line = context.line if context else None
-        nodes.append(
-            GraphNode(
-                name=node.name,
-                kind=node.op,
-                module=_module_of(node, run.layer_names.get(context.layer) if context else None),
-                filename=line.filename if line else None,
-                lineno=line.lineno if line else None,
-                accumulated=accumulated,
-                output=output,
-                communication=communication if index in communicates else None,
-                **figures,
-            )
-        )
+        figures.update(output=output, accumulated=accumulated, communication=sent.get(index))
+        nodes.append(GraphNode(node.name, node.op, module, filename, lineno, **figures))
     return nodes
 
 
@@ -64,8 +54,8 @@ def _module_of(node: fx.Node, running: str | None) -> str:
         return str(node.target)
     if node.op == "get_attr":
         return str(node.target).rpartition(".")[0]
-    if owners := owners_of(node):
-        return list(owners.values())[-1]
+    if modules := module_stack(node):
+        return list(modules.values())[-1]
     return running or ""
 
 
@@ -114,16 +104,15 @@ def _flops(recorded: Sequence[Event], starts: Mapping[int, int]) -> dict[str, Co
     return columns
 
 
-def _memory(run: RecordedRun, contexts: Sequence[_EventContext]) -> dict[str, Counter[int]]:
-    incremental: Counter[int] = Counter()
-    backward: Counter[int] = Counter()
+def _memory(run: GraphRecorder, contexts: Sequence[_EventContext]) -> dict[str, Counter[int]]:
+    incremental, backward = Counter[int](), Counter[int]()
     live: dict[int, tuple[int, int]] = {}
     in_backward = False
-    # For each node: when each block that it both made and dropped came and went.
+    # For each node: when each block that it both allocated and freed came and went.
     changes: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for position, (event, context) in enumerate(zip(run.events, contexts, strict=True)):
+    for position, (event, context) in enumerate(zip(run.log.events, contexts, strict=True)):
         if run.forward_end is not None and position >= run.forward_end:
-            # The gradients that start the pass come before its first node, and are nobody's.
+            # The gradients that start the pass come before its first node, and belong to none.
             in_backward |= type(event) is events.BackwardNode
             if type(event) is events.Allocate and in_backward:
                 backward[context.node] += event.size
@@ -135,30 +124,17 @@ def _memory(run: RecordedRun, contexts: Sequence[_EventContext]) -> dict[str, Co
             incremental[context.node] -= size
             if contexts[made].node == context.node:
                 changes[context.node] += [(made, size), (position, -size)]
-    temporary = Counter(
-        {node: max(accumulate(n for _, n in sorted(steps))) for node, steps in changes.items()}
-    )
-    return {"incremental": incremental, "temporary": temporary, "backward": backward}
+    peaks = {node: max(accumulate(n for _, n in sorted(steps))) for node, steps in changes.items()}
+    return {"incremental": incremental, "temporary": Counter(peaks), "backward": backward}
 
 
-def _operator_columns(
-    run: RecordedRun, contexts: Sequence[_EventContext]
-) -> dict[str, Counter[int]]:
-    elementwise: Counter[int] = Counter()
-    parameters: Counter[int] = Counter()
-    communication: Counter[int] = Counter()
-    unread = set(run.parameters)
-    for record in run.forward:
-        context = contexts[record.position]
-        elementwise[context.node] += 0 if context.under_rule else record.elementwise
-        parameters[context.node] += sum(
-            storage.size for storage in unread.intersection(record.reads)
-        )
+def _operators(run: GraphRecorder, contexts: Sequence[_EventContext]) -> dict[str, Counter[int]]:
+    """A parameter counts for the first node that reads it."""
+    elementwise, parameters = Counter[int](), Counter[int]()
+    unread = set(run.weights)
+    for record in run.operators:
+        node, _, _, under_rule = contexts[record.end]
+        elementwise[node] += 0 if under_rule else record.elementwise_flops
+        parameters[node] += sum(storage.size for storage in unread.intersection(record.reads))
         unread.difference_update(record.reads)
-    for record in run.collectives:
-        communication[contexts[record.position].node] += record.communication or 0
-    return {
-        "flops_elementwise": elementwise,
-        "parameters": parameters,
-        "communication": communication,
-    }
+    return {"flops_elementwise": elementwise, "parameters": parameters}

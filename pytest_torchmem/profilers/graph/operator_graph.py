@@ -13,41 +13,36 @@ import torch
 from torch import fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pytest_torchmem.profilers.graph.recorded_run import (
-    NodeSpan,
-    OperatorRecord,
-    RecordedRun,
-    bytes_in,
-    outputs_in,
-)
+from pytest_torchmem.profilers.graph.recorder import GraphRecorder, NodeSpan, bytes_in, outputs_in
 from pytest_torchmem.simulation.fake.dispatch_mode import OperatorCall
 
 _LITERALS = (bool, int, float, complex, str, type(None))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-def record_operator_graph(run: RecordedRun) -> tuple[fx.GraphModule, list[NodeSpan]]:
+def record_operator_graph(recorder: GraphRecorder) -> tuple[fx.GraphModule, list[NodeSpan]]:
     """Runs the model as it is, forward and backward."""
-    builder = _GraphBuilder(run)
-    with run.recording() as call:
-        for name, value in _named_inputs(run).items():
+    builder = _GraphBuilder(recorder)
+    with recorder:
+        args, kwargs = recorder.fakes.within((recorder.args, recorder.kwargs))
+        for name, value in _named_inputs(recorder).items():
             builder.add_input(name, value)
-        run.on_forward = builder.add_operator
-        output = run.model(*call.args, **call.kwargs)
+        recorder.on_operator = builder.add_operator
+        output = recorder.model(*args, **kwargs)
         builder.add_output(output)
-        run.finish(output)
+        recorder.run_backward(output)
     return builder.finish()
 
 
 class _GraphBuilder:
     """Adds a node to an FX graph for each operator, as the model runs."""
 
-    def __init__(self, run: RecordedRun) -> None:
-        self._fakes = run.recorder.fakes
+    def __init__(self, recorder: GraphRecorder) -> None:
+        self._fakes = recorder.fakes
         self._graph = fx.Graph()
-        self._spans: list[NodeSpan] = []
+        self._spans: dict[fx.Node, NodeSpan] = {}
         self._nodes: Any = WeakIdKeyDictionary()
-        state = [*run.model.named_parameters(), *run.model.named_buffers()]
+        state = [*recorder.model.named_parameters(), *recorder.model.named_buffers()]
         self._names = {id(tensor): name for name, tensor in state}
         self._attributes: dict[str, object] = {}
 
@@ -58,28 +53,26 @@ class _GraphBuilder:
             node = self._add_span(self._graph.placeholder(label), tensor)
             self._nodes.setdefault(self._fakes.of(tensor), node)
 
-    def add_operator(self, call: OperatorCall, record: OperatorRecord) -> None:
+    def add_operator(self, call: OperatorCall, start: int) -> None:
         args, kwargs = self._argument(tuple(call.args)), self._argument(call.kwargs)
         # The names of attention's kernels would not fit in a table.
         name = "attention" if "_dot_product_" in call.name else call.name.partition("::")[2]
         node = self._graph.create_node("call_function", call.operator, args, kwargs, name)
-        self._remember(call.result, self._add_span(node, call.result, record.start), ())
+        self._remember(call.result, self._add_span(node, call.result, start), ())
 
     def add_output(self, output: object) -> None:
         self._add_span(self._graph.output(self._argument(_plain(output))), output)
 
     def finish(self) -> tuple[fx.GraphModule, list[NodeSpan]]:
         # Autograd detaches what it saves. Those are not the model's own steps.
-        autograd_only = set()
         for node in reversed(self._graph.nodes):
             if node.target is torch.ops.aten.detach.default and not node.users:
-                autograd_only.add(node)
+                del self._spans[node]
                 self._graph.erase_node(node)
-        kept = [span for span in self._spans if span.node not in autograd_only]
-        return fx.GraphModule(self._attributes, self._graph), kept
+        return fx.GraphModule(self._attributes, self._graph), list(self._spans.values())
 
     def _add_span(self, node: fx.Node, value: object, start: int | None = None) -> fx.Node:
-        self._spans.append(NodeSpan(node, start, bytes_in(value)))
+        self._spans[node] = NodeSpan(node, start, bytes_in(value))
         return node
 
     def _remember(self, result: object, node: fx.Node, path: tuple[int, ...]) -> None:
@@ -102,8 +95,7 @@ class _GraphBuilder:
     def _node_of(self, tensor: torch.Tensor) -> fx.Node:
         known = self._nodes.get(tensor)
         if known is None:
-            original = self._fakes.original(tensor)
-            node = self._attribute(tensor if original is None else original)
+            node = self._attribute(self._fakes.originals.get(id(tensor), tensor))
         elif isinstance(known, fx.Node):
             return known
         else:
@@ -120,15 +112,15 @@ class _GraphBuilder:
         return self._add_span(self._graph.get_attr(name), value)
 
 
-def _named_inputs(run: RecordedRun) -> dict[str, object]:
+def _named_inputs(recorder: GraphRecorder) -> dict[str, object]:
     """By the names that ``forward`` gives them, where it does."""
     try:
-        parameters = inspect.signature(run.model.forward).parameters.values()
+        parameters = list(inspect.signature(recorder.model.forward).parameters.values())
     except ValueError:  # As for TorchScript.
-        parameters = {}.values()
+        parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names += (f"input_{index}" for index in range(len(names), len(run.arguments.args)))
-    return dict(zip(names, run.arguments.args, strict=False)) | dict(run.arguments.kwargs)
+    names += (f"input_{index}" for index in range(len(names), len(recorder.args)))
+    return dict(zip(names, recorder.args, strict=False)) | dict(recorder.kwargs)
 
 
 def _plain(output: object) -> object:

@@ -1,6 +1,6 @@
 """What ``profile_graph`` returns, and how it prints."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -60,57 +60,47 @@ class GraphProfile:
         return sum(node.flops_elementwise for node in self.nodes)
 
     def __repr__(self) -> str:
-        forward = FLOPS.format(self.flops_forward)
-        return (
-            f"<GraphProfile {self.measurement.name!r}: {len(self.nodes)} nodes, {forward} forward>"
-        )
+        name, forward = self.measurement.name, FLOPS.format(self.flops_forward)
+        return f"<GraphProfile {name!r}: {len(self.nodes)} nodes, {forward} forward>"
 
     def __str__(self) -> str:
-        parts = [_flop_lines(self.nodes, self.measurement), _memory_lines(self.nodes)]
-        parts += [note_lines(self.measurement.notes)]
+        notes = note_lines(self.measurement.notes)
+        parts = _flop_lines(self.nodes, self.measurement), _memory_lines(self.nodes), notes
         return "\n\n".join(map("\n".join, parts))
 
 
 def _flop_lines(nodes: Sequence[GraphNode], measurement: Measurement) -> list[str]:
-    columns = _FLOP_COLUMNS | (
-        {} if measurement.communication is None else {"communication": "sent"}
-    )
+    sends = measurement.communication is not None
+    columns = _FLOP_COLUMNS | ({"communication": "sent"} if sends else {})
     shown = _largest(nodes, lambda node: sum(getattr(node, name) or 0 for name in columns))
-    rows = [
-        [
-            shorten(node.name, 16),
-            node.kind.removeprefix("call_"),
-            shorten(node.module, 28 if measurement.communication is None else 18),
-            *_cells({name: getattr(node, name) for name in columns}),
-        ]
-        for node in shown
-    ]
-    totals = {name: sum(getattr(node, name) or 0 for node in nodes) for name in columns}
-    rows.append(["total", "", "", *_cells(totals)])
+    rows = []
+    for node in shown:
+        kind, module = node.kind.removeprefix("call_"), shorten(node.module, 18 if sends else 28)
+        rows.append([shorten(node.name, 16), kind, module, *_cells([node], columns)])
+    rows.append(["total", "", "", *_cells(nodes, columns)])
     headers = [measurement.name, "kind", "module", *columns.values()]
     return table(rows, "<<<" + ">" * len(columns), headers) + _left_out(nodes, shown)
 
 
 def _memory_lines(nodes: Sequence[GraphNode]) -> list[str]:
     shown = _largest(nodes, lambda node: max(node.incremental, node.temporary, node.backward))
-    rows = [
-        [shorten(node.name, 16), *_cells({name: getattr(node, name) for name in _MEMORY_COLUMNS})]
-        for node in shown
-    ]
+    rows = [[shorten(node.name, 16), *_cells([node], _MEMORY_COLUMNS)] for node in shown]
     return table(rows, "<>>>>>>", ["memory", *_MEMORY_COLUMNS]) + _left_out(nodes, shown)
 
 
 def _largest(nodes: Sequence[GraphNode], size: Callable[[GraphNode], int]) -> list[GraphNode]:
-    """In the order of the graph."""
+    """The nodes that are worth a row, in the order of the graph."""
     if len(nodes) <= _ROWS_IN_STR:
         return list(nodes)
     largest = set(sorted(filter(size, nodes), key=size, reverse=True)[:_ROWS_IN_STR])
     return [node for node in nodes if node in largest]
 
 
-def _cells(figures: Mapping[str, int | None]) -> list[str]:
-    units = {name: FLOPS if name in _FLOP_COLUMNS else BYTES for name in figures}
-    return [units[name].format(amount) if amount else "-" for name, amount in figures.items()]
+def _cells(nodes: Sequence[GraphNode], columns: Iterable[str]) -> Iterator[str]:
+    """Each column's sum over these nodes."""
+    for name in columns:
+        amount = sum(getattr(node, name) or 0 for node in nodes)
+        yield (FLOPS if name in _FLOP_COLUMNS else BYTES).format(amount) if amount else "-"
 
 
 def _left_out(nodes: Sequence[GraphNode], shown: Sequence[GraphNode]) -> list[str]:

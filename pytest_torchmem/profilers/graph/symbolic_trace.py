@@ -13,47 +13,45 @@ import torch
 from torch import fx
 
 from pytest_torchmem.profilers.graph.interpreter import RecordingInterpreter
-from pytest_torchmem.profilers.graph.recorded_run import NodeSpan, OperatorRecord, RecordedRun
+from pytest_torchmem.profilers.graph.recorder import GraphRecorder, NodeSpan, OperatorRecord
 from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
 from pytest_torchmem.torch_compat.modules import has_forward_hooks
 
 
-def trace_symbolically(run: RecordedRun) -> tuple[fx.GraphModule, list[NodeSpan]] | None:
-    """A graph of the model, and the places of its nodes in the finished ``run``."""
+def trace_symbolically(run: GraphRecorder) -> tuple[fx.GraphModule, list[NodeSpan]] | None:
+    """A graph of the model, and where its nodes are in the events of the finished ``run``."""
     # A hook would be called again, and with proxies.
     if not has_forward_hooks(run.model):
-        # Code that meets a proxy can fail in any way, and all ways mean the same.
+        # Code that meets a proxy can raise anything, and every error means that FX cannot trace it.
         with suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             graph_module = _trace(run)
-            replay = RecordedRun(graph_module, run.arguments)
+            replay = GraphRecorder(graph_module, run.args, run.kwargs)
             interpreter = RecordingInterpreter(replay, graph_module.graph)
-            with replay.recording() as call:
-                interpreter.call(call)
+            with replay:
+                interpreter.forward()
             if spans := _match_spans(interpreter.spans, _operators_of(replay), _operators_of(run)):
                 return graph_module, spans
     return None
 
 
-def _trace(run: RecordedRun) -> fx.GraphModule:
-    bound = inspect.signature(run.model.forward).bind(*run.arguments.args, **run.arguments.kwargs)
+def _trace(run: GraphRecorder) -> fx.GraphModule:
+    bound = inspect.signature(run.model.forward).bind(*run.args, **run.kwargs)
     bound.apply_defaults()
-    settings = {
+    constants = {
         name: value
         for name, value in bound.arguments.items()
         if isinstance(value, bool | int | float | str | None)
     }
     tracer = fx.Tracer()
     tracer.proxy_buffer_attributes = True
-    with (
-        torch.compiler.set_stance("force_eager"),
-        FakeTensors().swapped_into(run.model, run.arguments),
-    ):
-        graph = tracer.trace(run.model, settings)
-    # Each setting leaves a renamed placeholder and a check of its value; neither is the model's.
+    on_fake_tensors = FakeTensors().swapped_into(run.model, (run.args, run.kwargs))
+    with torch.compiler.set_stance("force_eager"), on_fake_tensors:
+        graph = tracer.trace(run.model, constants)
+    # Each constant leaves a renamed placeholder and a check of its value; neither is the model's.
     placeholders = list(graph.find_nodes(op="placeholder"))
     for name, node in zip(bound.arguments, placeholders, strict=True):
-        if name in settings:
+        if name in constants:
             _erase_users(node)
             node.target = name
     return fx.GraphModule(run.model, graph, type(run.model).__name__)
@@ -65,18 +63,20 @@ def _erase_users(node: fx.Node) -> None:
         node.graph.erase_node(user)
 
 
-def _operators_of(run: RecordedRun) -> list[OperatorRecord]:
-    """Without the detaching that comes of autograd's saving, which a graph may do otherwise."""
-    return [record for record in run.forward if record.signature[0] != "aten::detach"]
+def _operators_of(run: GraphRecorder) -> list[OperatorRecord]:
+    """Without ``detach``: autograd calls it to save tensors, and a graph may save others."""
+    # A tracer turns x += y into x + y, which is the same work.
+    renamed = (record._replace(name=record.name.removesuffix("_")) for record in run.operators)
+    return [record for record in renamed if record.name != "aten::detach"]
 
 
 def _match_spans(
     spans: list[NodeSpan], replayed: list[OperatorRecord], real: list[OperatorRecord]
 ) -> list[NodeSpan] | None:
-    if [record.signature for record in replayed] != [record.signature for record in real]:
+    if [(r.name, r.result_shapes) for r in replayed] != [(r.name, r.result_shapes) for r in real]:
         return None
-    positions = [record.position for record in replayed]
-    firsts = [bisect_left(positions, span.start or 0) for span in spans]
+    ends = [record.end for record in replayed]
+    firsts = [bisect_left(ends, span.start or 0) for span in spans]
     return [
         span._replace(start=real[first].start if first < following else None)
         for span, first, following in zip(spans, firsts, [*firsts[1:], len(real)], strict=True)

@@ -9,27 +9,23 @@ from pytest_torchmem.events import SourceLine
 from pytest_torchmem.recording.tracing.frames import is_user_code, module_name
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.text.tables import short_path
-from pytest_torchmem.torch_compat.traced_functions import (
-    DISPATCH_WRAPPERS,
-    ENGINE_CALL,
-    HOST_ONLY,
-    SAFE_ANSWERS,
-)
+from pytest_torchmem.torch_compat import traced_functions
 
 
 def safe_answer() -> bool | None:
     """What to tell the code that reads an unknown value; ``None`` if the value matters."""
+    answers = traced_functions.SAFE_ANSWERS
     places = ((module_name(frame), frame.f_code.co_name) for frame in _stack())
-    return next((SAFE_ANSWERS[place] for place in places if place in SAFE_ANSWERS), None)
+    return next((answers[place] for place in places if place in answers), None)
 
 
 def works_on_the_host() -> bool:
-    return module_name(_caller()).startswith(HOST_ONLY)
+    return module_name(caller()).startswith(traced_functions.HOST_ONLY)
 
 
 def is_autograd_engine() -> bool:
-    """Whether torch's C++ code has asked for the operator, and no Python code inside backward."""
-    return _caller().f_code.co_name == ENGINE_CALL
+    """Whether autograd's C++ code called the operator, and not a hook or a custom backward."""
+    return caller().f_code.co_name == traced_functions.ENGINE_CALL
 
 
 def import_depth() -> int:
@@ -45,8 +41,9 @@ def describe_line(line: SourceLine) -> str:
     return f"{short_path(line.filename)}:{line.lineno}  {linecache.getline(*line).strip()}"
 
 
-def _caller() -> FrameType:
-    wrappers = (*DISPATCH_WRAPPERS, "pytest_torchmem.")
+def caller(skipping: tuple[str, ...] = traced_functions.DISPATCH_WRAPPERS) -> FrameType:
+    """The innermost frame outside this package and the modules that ``skipping`` names."""
+    wrappers = (*skipping, "pytest_torchmem.")
     return next(frame for frame in _stack() if not module_name(frame).startswith(wrappers))
 
 

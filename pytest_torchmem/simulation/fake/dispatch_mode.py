@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.flops.rules import BUILT_IN, USER_RULES, needs_shapes
-from pytest_torchmem.events import Abort, Arguments, End, Operator, Storage
+from pytest_torchmem.events import Abort, Arguments, BytesSent, End, Operator, Storage
+from pytest_torchmem.recording.distributed.collectives import is_input, sends
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES, size_of
@@ -19,22 +20,10 @@ from pytest_torchmem.simulation.fake.event_log import EventLog
 from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
 from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.kernels.registry import kernel_of
+from pytest_torchmem.torch_compat import dispatcher
 from pytest_torchmem.torch_compat.autograd import latest_sequence
-from pytest_torchmem.torch_compat.dispatcher import (
-    LIFT,
-    PADDING_CHECK,
-    READ,
-    KernelOverrides,
-    OpOverload,
-    bind_to_schema,
-    can_decompose,
-    decompose,
-    find_operator,
-    is_composite,
-    name_of,
-    overload_of,
-)
-from pytest_torchmem.torch_compat.distributed import load_fake_collective
+from pytest_torchmem.torch_compat.dispatcher import LIFT, READ, OpOverload, is_composite, name_of
+from pytest_torchmem.torch_compat.distributed import COLLECTIVE_NAMESPACES, load_fake_collective
 from pytest_torchmem.torch_compat.modes import DispatchMode, FakeTensor, device_of
 from pytest_torchmem.torch_compat.tensors import map_tensors
 
@@ -57,12 +46,10 @@ class OperatorCall(NamedTuple):
     reads: tuple[Storage, ...] = ()
     """Like ``result``, known once it has run."""
 
-    @classmethod
-    def of(
-        cls, operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> "OperatorCall":
-        name = name_of(operator)
-        return cls(operator, name, args, dict(kwargs), tensors_in((args, kwargs)))
+    @staticmethod
+    def of(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "OperatorCall":
+        tensors = tensors_in((args, kwargs))
+        return OperatorCall(operator, name_of(operator), args, dict(kwargs), tensors)
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "OperatorCall":
         args, kwargs = map_tensors(change, (self.args, self.kwargs))
@@ -72,7 +59,15 @@ class OperatorCall(NamedTuple):
         return self.operator(*self.args, **self.kwargs)
 
     def decompose(self) -> Any:
-        return decompose(self.operator, self.args, self.kwargs)
+        return dispatcher.decompose(self.operator, self.args, self.kwargs)
+
+    def bytes_sent(self) -> int | None:
+        """The size of a collective's inputs; ``None`` for any other operator."""
+        if not (self.name.startswith(COLLECTIVE_NAMESPACES) and sends(self.name)):
+            return None
+        arguments = dispatcher.named_arguments(self.operator, self.args, self.kwargs)
+        inputs = [value for key, value in arguments.items() if is_input(key)]
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(inputs))
 
 
 class RecordingMode(DispatchMode):
@@ -81,17 +76,11 @@ class RecordingMode(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self,
-        log: EventLog,
-        storages: FakeStorages,
-        fakes: FakeTensors,
-        on_operator: Callable[[OperatorCall], None],
+        self, log: EventLog, storages: FakeStorages, on_operator: Callable[[OperatorCall], None]
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._log = log
-        self._storages = storages
-        self._fakes = fakes
-        self._on_operator = on_operator
+        self._log, self._on_operator = log, on_operator
+        self.storages, self.fakes = storages, FakeTensors()
         self._sequence = latest_sequence()
         self._thread = threading.get_ident()
         self._in_kernel = False
@@ -103,7 +92,7 @@ class RecordingMode(DispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        # Most calls by far.
+        # A fast path: most calls by far ask for a tensor's device.
         if operator is _DEVICE and type(args[0]) is FakeTensor:
             return device_of(args[0])
         if not _OWN_TYPES.issuperset(types):
@@ -116,11 +105,11 @@ class RecordingMode(DispatchMode):
             return call.run()
         if call.name.startswith("c10d::"):
             load_fake_collective(call.operator)
-        if call.name == PADDING_CHECK:
+        if call.name == dispatcher.PADDING_CHECK:
             if not torch.is_grad_enabled():
                 self._log.emit(notes.PADDING_COUNTED)
             return False
-        # Only in inference mode do these get here.
+        # A composite gets here only in inference mode, where autograd does not decompose it.
         if is_composite(call.operator):
             with self:
                 return self._run_composite(call.operator, *call.args, **call.kwargs)
@@ -131,51 +120,48 @@ class RecordingMode(DispatchMode):
             call.kwargs["device"] = HOST
         # torch.tensor(...) hands over real values, which a small fake tensor remembers.
         keeps_values = call.name == LIFT and not call.args[0].is_meta
-        if keeps_values or all(map(self._fakes.is_fake, call.tensors)):
+        if keeps_values or all(map(self.fakes.is_fake, call.tensors)):
             return call
-        return call.map_tensors(self._fakes.of)
+        return call.map_tensors(self.fakes.of)
 
-    @contextmanager
-    def intercepting_composites(self, others: Iterable[OpOverload] = ()) -> Iterator[None]:
-        """Autograd decomposes some operators before a mode sees them, such as ``outer``. This
-        catches those that have a FLOP rule, and the ``others``."""
+    def intercepting(self, others: Iterable[OpOverload] = ()) -> AbstractContextManager[None]:
+        """Autograd decomposes composite operators, such as ``outer``, before a mode sees them.
+        This intercepts those that have a FLOP rule, and the ``others``."""
         operators = set(others)
-        for name in {*BUILT_IN, *USER_RULES}:
-            packet = find_operator(str(name)) if str(name).startswith("aten::") else None
+        for name in map(str, {*BUILT_IN, *USER_RULES}):
+            packet = dispatcher.find_operator(name) if name.startswith("aten::") else None
             operators.update(getattr(packet, one) for one in getattr(packet, "overloads", tuple)())
-        with closing(KernelOverrides()) as kernels:
-            for operator in filter(is_composite, operators):
-                kernels.override(operator, "AutogradCPU", partial(self._run_composite, operator))
-            yield
+        kernels = {op: partial(self._run_composite, op) for op in filter(is_composite, operators)}
+        return dispatcher.overriding_kernels("AutogradCPU", kernels)
 
     def _run_composite(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_kernel or threading.get_ident() != self._thread:
-            return decompose(operator, args, kwargs)
+            return dispatcher.decompose(operator, args, kwargs)
         return self._compose(untraced(OperatorCall.of, operator, args, kwargs))
 
     def _compose(self, call: OperatorCall) -> Any:
-        if not needs_shapes(call.name):
-            return call.decompose()
-        with self._logged(call):
+        with self._logged(call) if needs_shapes(call.name) else nullcontext():
             return call.decompose()
 
     def _run(self, call: OperatorCall) -> Any:
-        kernel, reads = kernel_of(call.name), self._storages.storages_of(call.tensors)
+        kernel, reads = kernel_of(call.name), self.storages.storages_of(call.tensors)
         with self._logged(call, self._new_sequence(call.tensors)):
-            if kernel.decomposes and can_decompose(call.operator):
+            if kernel.decomposes and dispatcher.can_decompose(call.operator):
                 with self:
                     return call.decompose()
             self._in_kernel = True
             try:
                 result = self._compute(call)
-                if kernel.shrinks_result and result.untyped_storage().nbytes() < size_of(
-                    call.args[0]
-                ):
-                    result.untyped_storage().resize_(size_of(call.args[0]))
+                if kernel.shrinks_result:
+                    storage, size = result.untyped_storage(), size_of(call.args[0])
+                    if storage.nbytes() < size:
+                        storage.resize_(size)
                 results = tensors_in(result)
-                self._storages.allocate(results)
+                self.storages.allocate(results)
                 if any(map(_is_sparse, call.tensors + results)):
                     self._log.emit(notes.SPARSE_TENSORS)
+                if (sent := call.bytes_sent()) is not None:
+                    self._log.emit(BytesSent(self.storages.device, sent))
                 self._on_operator(call._replace(result=result, reads=reads))
             finally:
                 self._in_kernel = False
@@ -198,7 +184,7 @@ class RecordingMode(DispatchMode):
             self._log.emit(End())
 
     def _new_sequence(self, tensors: Sequence[torch.Tensor]) -> int:
-        """Autograd has made this operator's node by now, or that of the Function around it."""
+        """The number of the autograd node just made for this operator or its Function, or -1."""
         sequence = latest_sequence()
         may_own_it = not torch.is_grad_enabled() or any(t.requires_grad for t in tensors)
         if sequence == self._sequence or not may_own_it:
@@ -211,11 +197,11 @@ class RecordingMode(DispatchMode):
         if not needs_shapes(call.name):
             return _NO_ARGUMENTS
         args, kwargs = call.args, call.kwargs
-        if overload := overload_of(call.operator):
-            args, kwargs = bind_to_schema(call.name, overload, args, kwargs)
+        if overload := dispatcher.overload_of(call.operator):
+            args, kwargs = dispatcher.bind_to_schema(call.name, overload, args, kwargs)
         sparse = any(map(_is_sparse, call.tensors))
         shapes = as_shapes(tuple(args)), as_shapes(kwargs)
-        return Arguments(*shapes, self._storages.device, sparse, needs_output=False)
+        return Arguments(*shapes, self.storages.device, sparse, needs_output=False)
 
 
 def _is_sparse(tensor: torch.Tensor) -> bool:

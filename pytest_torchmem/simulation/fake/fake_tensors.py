@@ -11,21 +11,9 @@ from torch.overrides import TorchFunctionMode
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording.tracking.containers import tensors_in
 from pytest_torchmem.simulation.fake.restore_state import restoring
-from pytest_torchmem.torch_compat.modes import (
-    FakeTensor,
-    FakeTensorMode,
-    belongs_to,
-    quiet_fake_tensors,
-    without_dispatch_modes,
-    without_torch_function,
-)
+from pytest_torchmem.torch_compat import modes, tensors
+from pytest_torchmem.torch_compat.modes import without_dispatch_modes, without_torch_function
 from pytest_torchmem.torch_compat.modules import state_tables
-from pytest_torchmem.torch_compat.tensors import (
-    map_tensors,
-    rebuild_subclass,
-    subclass_parts,
-    unwrap,
-)
 
 # By name, since importing some of these takes seconds.
 _DATA_PARALLEL = {"DistributedDataParallel", "FSDPModule", "FullyShardedDataParallel"}
@@ -35,11 +23,12 @@ class FakeTensors:
     """The fake counterparts of tensors. All are on the CPU, so that every machine agrees."""
 
     def __init__(self) -> None:
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.mode = modes.FakeTensorMode(allow_non_fake_inputs=True)
         self.devices: set[str] = set()
         """The kinds of device that the originals are on."""
         self._fakes: dict[int, torch.Tensor] = {}
-        self._originals: dict[int, torch.Tensor] = {}
+        self.originals: dict[int, torch.Tensor] = {}
+        """By the ``id`` of their fakes."""
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._without_gradient: list[torch.Tensor] = []
 
@@ -47,23 +36,16 @@ class FakeTensors:
         if self.is_fake(tensor):
             return tensor
         if id(tensor) not in self._fakes:
-            with (
-                without_torch_function(),
-                without_dispatch_modes(),
-                torch.inference_mode(False),
-            ):
+            with without_torch_function(), without_dispatch_modes(), torch.inference_mode(False):
                 fake = self._make(tensor)
-            self._fakes[id(tensor)], self._originals[id(fake)] = fake, tensor
+            self._fakes[id(tensor)], self.originals[id(fake)] = fake, tensor
         return self._fakes[id(tensor)]
 
     def within(self, value: Any) -> Any:
         """The value, with fakes for the tensors in its tuples, lists and dicts."""
         if all(map(self.is_fake, tensors_in(value))):
             return value
-        return map_tensors(self.of, value)
-
-    def original(self, fake: torch.Tensor) -> torch.Tensor | None:
-        return self._originals.get(id(fake))
+        return tensors.map_tensors(self.of, value)
 
     @contextmanager
     def swapped_into(self, model: nn.Module, inputs: object) -> Iterator[None]:
@@ -79,7 +61,7 @@ class FakeTensors:
                 for table in state_tables(module):
                     table.update({k: self.of(v) for k, v in table.items() if v is not None})
             try:
-                with quiet_fake_tensors(), self.mode, _SwapInFakes(self):
+                with modes.quiet_fake_tensors(), self.mode, _SwapInFakes(self):
                     yield
             finally:
                 # TorchScript and autograd.Function link a tensor to the graph before we see it.
@@ -89,12 +71,14 @@ class FakeTensors:
     def forget(self) -> None:
         """Drops the fake tensors, and with them their gradients."""
         self._fakes.clear()
-        self._originals.clear()
+        self.originals.clear()
 
     def is_fake(self, tensor: torch.Tensor) -> bool:
-        if belongs_to(tensor, self.mode):
+        if modes.belongs_to(tensor, self.mode):
             return True
-        parts = _wrapped_by(tensor)
+        # A wrapper, such as a DTensor or one of vmap, is fake if what it wraps is.
+        inner = tensors.unwrap(tensor)
+        parts = [inner] if inner is not tensor else tensors.subclass_parts(tensor) or []
         return bool(parts) and all(map(self.is_fake, parts))
 
     def _make(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -112,13 +96,13 @@ class FakeTensors:
             fake.requires_grad_()
             # Only a tensor that was computed may be changed in place.
             fake = fake if tensor.is_leaf else fake.clone()
-        if not isinstance(tensor, FakeTensor):
+        if not isinstance(tensor, modes.FakeTensor):
             vars(fake).update(vars(tensor) | vars(fake))
         return fake
 
     def _like(self, tensor: torch.Tensor) -> torch.Tensor:
-        if subclass_parts(tensor) is not None:
-            return rebuild_subclass(tensor, self.within)
+        if tensors.subclass_parts(tensor) is not None:
+            return tensors.rebuild_subclass(tensor, self.within)
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return self.mode.from_tensor(tensor.detach())
         storage = tensor.untyped_storage()
@@ -131,7 +115,7 @@ class FakeTensors:
             self._storages[storage] = whole.untyped_storage()
         meta = torch.empty(0, dtype=tensor.dtype, device="meta")
         meta.set_(self._storages[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
-        return FakeTensor(self.mode, meta, torch.device("cpu"))
+        return modes.FakeTensor(self.mode, meta, torch.device("cpu"))
 
 
 def _is_scalar_counter(tensor: torch.Tensor) -> bool:
@@ -142,12 +126,6 @@ def _is_scalar_counter(tensor: torch.Tensor) -> bool:
         and storage.device.type != "meta"
         and (tensor.numel(), storage.nbytes()) == (1, tensor.element_size())
     )
-
-
-def _wrapped_by(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """What is inside a wrapper, such as a ``DTensor`` or one of ``vmap``."""
-    inner = unwrap(tensor)
-    return [inner] if inner is not tensor else subclass_parts(tensor) or []
 
 
 class _SwapInFakes(TorchFunctionMode):

@@ -1,5 +1,7 @@
-"""Undoing what a call does to the objects that it can reach, and to the random generators."""
+"""Undoes what a run on fake tensors does to the user's objects, caches and random generators."""
 
+import functools
+import gc
 import random
 import sys
 from collections import deque
@@ -11,6 +13,12 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from pytest_torchmem.recording.tracking.containers import tensors_in
+from pytest_torchmem.torch_compat.modes import FakeTensorMode, belongs_to
+
+_MEMOIZED = type(functools.cache(len))
+_WITHOUT_TENSORS = {*sys.stdlib_module_names, "sympy", "pytest_torchmem"}
 
 
 @contextmanager
@@ -27,6 +35,16 @@ def restoring(root: object) -> Iterator[None]:
             now = _contents(container)
             if len(now) != len(before) or not all(map(is_, now, before)):
                 _refill(container, before)
+
+
+def clear_leaked_fakes(mode: FakeTensorMode) -> None:
+    """Empties each ``functools`` cache with a fake tensor, which would break a later real run."""
+    for memoized in [value for value in gc.get_objects() if type(value) is _MEMOIZED]:
+        package = str(getattr(memoized, "__module__", "")).partition(".")[0]
+        if package in _WITHOUT_TENSORS or not memoized.cache_info().currsize:
+            continue
+        if any(belongs_to(tensor, mode) for tensor in tensors_in(gc.get_referents(memoized))):
+            memoized.cache_clear()
 
 
 def holds_state(value: object) -> bool:

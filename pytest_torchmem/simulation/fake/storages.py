@@ -2,8 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -16,7 +15,8 @@ from pytest_torchmem.torch_compat.modes import device_of
 class FakeStorages(StorageTracker):
     """Takes the allocator's place: gives storages addresses, and emits allocations and frees.
 
-    What no operator has allocated is on the host. The rest is on ``device``.
+    What an operator allocates is on ``device``, and in ``allocated`` while it lives. Anything else
+    is on the host.
     """
 
     def __init__(self, emit: Emit, device: str = "cpu") -> None:
@@ -25,56 +25,47 @@ class FakeStorages(StorageTracker):
         self._addresses = itertools.count(1)
         self._live: dict[int, tuple[Storage, object]] = {}
         self._allocating = False
-        self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.allocated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def allocate(self, results: Iterable[torch.Tensor]) -> None:
         """Whatever is new in an operator's results, it has allocated."""
-        with self._counting_as_allocated():
+        self._allocating = True
+        try:
             self.storages_of(results)
-
-    def reallocate(self, owner: torch.UntypedStorage) -> None:
-        """For a storage that was resized with no operator."""
-        with self._counting_as_allocated():
-            self._update(owner)
+        finally:
+            self._allocating = False
 
     def resized(self, tensor: torch.Tensor) -> None:
-        """Nothing to do: the patched ``resize_`` has called `reallocate`."""
+        """Nothing to do: the patched ``resize_`` has called `update`."""
 
     def allocate_temporaries(self, copies: Iterable[int], workspace: Iterable[int]) -> None:
-        """A kernel's temporaries, all alive at once. Copies come from an operator inside it."""
+        """A kernel's temporaries, all alive at once. Copies count as tensors, not as workspace."""
         blocks: list[Allocate] = []
-        for sizes, maker in ((copies, "aten::clone"), (workspace, "aten::empty")):
+        for sizes, operator in ((copies, "aten::clone"), (workspace, "aten::empty")):
             for size in filter(None, sizes):
                 blocks.append(Allocate(self.device, next(self._addresses), size))
-                self._emit(Operator(maker), blocks[-1], End())
+                self._emit(Operator(operator), blocks[-1], End())
         for block in blocks:
             self._emit(Free(block.device, block.address))
 
     def close(self) -> None:
         self._live.clear()
 
-    @contextmanager
-    def _counting_as_allocated(self) -> Iterator[None]:
-        self._allocating = True
-        try:
-            yield
-        finally:
-            self._allocating = False
-
     def _storage_of(self, tensor: torch.Tensor) -> Storage | None:
         if device_of(tensor).type == "meta":
             return None
-        return self._update(tensor.untyped_storage())
+        return self.update(tensor.untyped_storage(), allocating=self._allocating)
 
-    def _update(self, owner: torch.UntypedStorage) -> Storage | None:
+    def update(self, owner: torch.UntypedStorage, *, allocating: bool) -> Storage | None:
+        """Its `Storage`, which is a new one if it is unknown or has been resized."""
         key, size = id(owner), owner.nbytes()
         known, _ = self._live.get(key, (None, None))
         if known is not None and known.size == size:
             return known
-        device = self.device if self._allocating else "cpu"
+        device = self.device if allocating else "cpu"
         storage = Storage(device, next(self._addresses), size) if size else None
-        if storage is not None and self._allocating:
-            self.made.add(owner)
+        if storage is not None and allocating:
+            self.allocated.add(owner)
             self._emit(Allocate(storage.device, storage.address, size))
         # A storage that is resized lets go of its old block once it has the new one.
         if known is not None:

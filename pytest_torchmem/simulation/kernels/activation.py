@@ -1,5 +1,6 @@
 """Softmax, log-sigmoid and dropout."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from pytest_torchmem.recording.tracking.storages import size_of
 from pytest_torchmem.simulation.kernels.layouts import layout_of
 
 
-def softmax(kernel: Any, gpu: Gpu, data: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    """From fp16, though not from bf16, it widens without a copy."""
+def _widen(kernel: Any, gpu: Gpu, data: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    """From fp16, though not from bf16, softmax gives an fp32 result without a copy."""
     if data.dtype is torch.float16 and dtype is torch.float32:
         return kernel(data, dim, True)
     return NotImplemented
+
+
+softmax = partial(_widen, torch.ops.aten._softmax)
+log_softmax = partial(_widen, torch.ops.aten._log_softmax)
 
 
 def softmax_results(data: Tensor, dim: int, widen: bool) -> Tensor:

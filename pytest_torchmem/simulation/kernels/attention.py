@@ -43,11 +43,10 @@ def compose(
     mask = attn_mask
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
-    others = flash or efficient or _backends.math_sdp_enabled()
-    if cudnn and (gpu.capability[0] in (9, 10) or not others):
-        return _aten._scaled_dot_product_cudnn_attention(
-            *inputs, mask, trains, dropout_p, is_causal, scale=scale
-        )[0]
+    flags = trains, dropout_p, is_causal
+    has_fallback = flash or efficient or _backends.math_sdp_enabled()
+    if cudnn and (gpu.capability[0] in (9, 10) or not has_fallback):
+        return _aten._scaled_dot_product_cudnn_attention(*inputs, mask, *flags, scale=scale)[0]
     if flash:
         width = query.shape[-1]
         padded = [pad(t, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else t for t in inputs]
@@ -56,10 +55,8 @@ def compose(
     if efficient:
         if mask is not None:
             mask = _aligned(mask).expand(*query.shape[:-1], key.shape[-2])
-        return _aten._scaled_dot_product_efficient_attention(
-            *inputs, mask, trains, dropout_p, is_causal, scale=scale
-        )[0]
-    if not others:
+        return _aten._scaled_dot_product_efficient_attention(*inputs, mask, *flags, scale=scale)[0]
+    if not has_fallback:
         raise RuntimeError("none of the attention kernels that are enabled takes these inputs.")
     return _aten._scaled_dot_product_attention_math(
         *inputs, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -107,14 +104,11 @@ def _cudnn_takes(gpu: Gpu, query: Tensor, key: Tensor, value: Tensor, mask: Tens
 
 def _is_half(gpu: Gpu, tensor: Tensor) -> bool:
     """GPUs before Ampere have no fused kernel for bf16."""
-    return tensor.dtype is torch.float16 or (
-        tensor.dtype is torch.bfloat16 and gpu.capability >= (8, 0)
-    )
+    has_bf16 = gpu.capability >= (8, 0)
+    return tensor.dtype is torch.float16 or (has_bf16 and tensor.dtype is torch.bfloat16)
 
 
-def _is_fusable(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
-) -> bool:
+def _is_fusable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
     """What all the fused kernels demand."""
     inputs = query, key, value
     return (
@@ -122,7 +116,7 @@ def _is_fusable(
         and query.shape[0] == key.shape[0] == value.shape[0]
         and query.shape[-1] == key.shape[-1]
         and key.shape[1:3] == value.shape[1:3]
-        and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
+        and (query.shape[1] % key.shape[1] == 0 if gqa else query.shape[1] == key.shape[1])
         and (mask is None or mask.stride(-1) == 1)
     )
 

@@ -1,7 +1,7 @@
 """The description of one operator: what it does that fake CPU tensors do not show."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -18,9 +18,13 @@ def _nothing(*args: object) -> list[int]:
     return []
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Kernel:
     """One entry of the registry. The defaults describe an operator that needs no help."""
+
+    names: str
+    """The aten operators that it describes, with spaces between them."""
+    _: KW_ONLY
 
     # On CUDA only.
     compose: Callable[..., Any] | None = None
@@ -59,10 +63,8 @@ class Kernel:
 
     def copy_sizes(self, args: Sequence[Any], result: Tensor, *, on_cuda: bool) -> list[int]:
         if self.casts_input and args[0].dtype != result.dtype:
-            widens = (
-                args[0].dtype in (torch.float16, torch.bfloat16) and result.dtype is torch.float32
-            )
-            is_free = on_cuda and self.reads_half and widens
+            is_half = args[0].dtype in (torch.float16, torch.bfloat16)
+            is_free = on_cuda and self.reads_half and is_half and result.dtype is torch.float32
             return [] if is_free else [args[0].numel() * result.element_size()]
         return ((on_cuda and self.cuda_copies) or self.copies)(*args)
 

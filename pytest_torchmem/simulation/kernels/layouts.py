@@ -28,7 +28,7 @@ def copied_into(layout: torch.memory_format, *tensors: Tensor) -> list[int]:
     return [size_of(t) for t in tensors if not t.is_contiguous(memory_format=layout)]
 
 
-def dense_copies_of_first(count: int) -> Callable[..., list[int]]:
+def copies_of_first(count: int) -> Callable[..., list[int]]:
     """For a kernel that makes its first ``count`` arguments contiguous."""
     return lambda *args: copied_into(CHANNELS_FIRST, *args[:count])
 

@@ -90,11 +90,7 @@ class FusedRmsNorm(torch.autograd.Function):
 
 
 def rms_norm(
-    gpu: Gpu,
-    data: Tensor,
-    shape: Sequence[int],
-    weight: Tensor | None = None,
-    eps: float | None = None,
+    gpu: Gpu, data: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: object = None
 ) -> Any:
     mixed = weight is not None and weight.dtype != data.dtype
     if mixed or data.is_complex() or layout_of(data) != CHANNELS_FIRST:

@@ -43,9 +43,7 @@ def gru_results(of_data: Tensor, of_hidden: Tensor, hidden: Tensor, *_: Any) -> 
     return hidden.new_empty(batch, width), hidden.new_empty(batch, _GRU_SAVED * width)
 
 
-def gru_backward_results(
-    gradient: Tensor, saved: Tensor, has_biases: bool
-) -> tuple[Tensor | None, ...]:
+def gru_backward_results(gradient: Tensor, saved: Tensor, has_biases: bool) -> tuple[Any, ...]:
     batch, width = gradient.shape
     gates = [saved.new_empty(batch, _GRU_GATES * width) for _ in range(2)]
     biases = [saved.new_empty(_GRU_GATES * width) if has_biases else None for _ in range(2)]

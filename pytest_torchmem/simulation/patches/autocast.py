@@ -4,7 +4,6 @@ Each operator's policy is in the registry of kernels.
 """
 
 from collections.abc import Callable
-from contextlib import closing
 from functools import cache, partial
 from typing import Any
 
@@ -13,46 +12,34 @@ import torch
 from pytest_torchmem.recording.tracking.containers import tensors_in
 from pytest_torchmem.simulation.kernels.registry import kernel_of
 from pytest_torchmem.simulation.patches.patcher import Patcher
-from pytest_torchmem.torch_compat.dispatcher import (
-    KernelOverrides,
-    OpOverload,
-    name_of,
-    named_arguments,
-    registered_for,
-)
+from pytest_torchmem.torch_compat import dispatcher
+from pytest_torchmem.torch_compat.dispatcher import OpOverload, name_of, named_arguments
 from pytest_torchmem.torch_compat.modes import without_autocast
 from pytest_torchmem.torch_compat.tensors import is_view, map_tensors
-
-_TAKING_A_DEVICE_TYPE = (
-    "is_autocast_enabled",
-    "set_autocast_enabled",
-    "get_autocast_dtype",
-    "set_autocast_dtype",
-)
 
 
 class Autocast:
     """Puts CUDA's rules in place of the CPU's, since to torch every fake tensor is on the CPU."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._cast_weights: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def install(self, patcher: Patcher) -> None:
-        kernels = patcher.enter_context(closing(KernelOverrides()))
         cuda, cpu = operators()
-        for operator in cuda:
-            kernels.override(operator, "AutocastCPU", partial(self._run, operator))
-        for operator in cpu - cuda:
-            kernels.override(operator, "AutocastCPU", torch.library.fallthrough_kernel)
+        kernels: dict[OpOverload, Any] = dict.fromkeys(cpu, torch.library.fallthrough_kernel)
+        kernels |= {operator: partial(self._run, operator) for operator in cuda}
+        patcher.enter_context(dispatcher.overriding_kernels("AutocastCPU", kernels))
         patcher.wrap(torch, "clear_autocast_cache", self._clear_cache)
-        patcher.callback(self._weights.clear)
+        patcher.callback(self._cast_weights.clear)
         patcher.callback(torch.set_autocast_dtype, "cpu", torch.get_autocast_dtype("cpu"))
         torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
-        for name in _TAKING_A_DEVICE_TYPE:
+        for name in ("is_autocast_enabled", "set_autocast_enabled"):
+            patcher.wrap(torch, name, _on_cpu)
+        for name in ("get_autocast_dtype", "set_autocast_dtype"):
             patcher.wrap(torch, name, _on_cpu)
 
     def _clear_cache(self, original: Callable[[], None]) -> None:
-        self._weights.clear()
+        self._cast_weights.clear()
         original()
 
     def _run(self, operator: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,41 +61,28 @@ class Autocast:
                 dtype = torch.float32 if wide else lower
             else:
                 dtype = {"lower": lower, "fp16": torch.float16, "fp32": torch.float32}[policy]
-            cast = partial(self._cast, dtype, keep=dtype is lower and policy != "fp16")
+            cast = partial(self._cast, dtype, may_cache=dtype is lower and policy != "fp16")
             args, kwargs = map_tensors(cast, (args, kwargs))
             return operator(*args, **kwargs)
 
-    def _cast(self, dtype: torch.dtype, tensor: torch.Tensor, *, keep: bool) -> torch.Tensor:
+    def _cast(self, dtype: torch.dtype, tensor: torch.Tensor, *, may_cache: bool) -> torch.Tensor:
         if not _is_eligible(tensor) or tensor.dtype is dtype:
             return tensor
         is_weight = tensor.requires_grad and tensor.is_leaf and not is_view(tensor)
-        if not (
-            keep
-            and is_weight
-            and tensor.dtype is torch.float32
-            and torch.is_autocast_cache_enabled()
-            and not torch.is_inference_mode_enabled()
-        ):
+        cache_is_on = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        if not (may_cache and cache_is_on and is_weight and tensor.dtype is torch.float32):
             return tensor.to(dtype)
-        if id(tensor) not in self._weights:
-            self._weights[id(tensor)] = tensor, tensor.to(dtype)
-        return self._weights[id(tensor)][1]
+        if id(tensor) not in self._cast_weights:
+            self._cast_weights[id(tensor)] = tensor, tensor.to(dtype)
+        return self._cast_weights[id(tensor)][1]
 
 
 @cache
 def operators() -> tuple[set[OpOverload], set[OpOverload]]:
-    """Those that CUDA's autocast handles, and those that the CPU's does."""
-
-    def find(qualified: str) -> Any:
-        name, _, overload = qualified.removeprefix("aten::").partition(".")
-        return getattr(getattr(torch.ops.aten, name), overload or "default")
-
-    cuda, cpu = (
-        {find(name) for name in registered_for(key) if name.startswith("aten::")}
-        for key in ("AutocastCUDA", "AutocastCPU")
-    )
+    """The operators that CUDA's autocast handles, and those that the CPU's does."""
+    cuda, cpu = map(dispatcher.aten_operators_with, ("AutocastCUDA", "AutocastCPU"))
     # Only a build with cuDNN registers this one.
-    return cuda | {find("_cudnn_rnn")}, cpu
+    return cuda | {torch.ops.aten._cudnn_rnn.default}, cpu
 
 
 def _on_cpu(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,18 +3,20 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 import torch
 
 from pytest_torchmem import notes
-from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.simulation.event_router import EventRouter
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor
 
 _TRANSFORMERS = "transformers.utils.import_utils"
+_NO_DDP = (
+    "DistributedDataParallel cannot be simulated. Simulate the bare model: DDP adds one copy of "
+    "the gradients, or none with gradient_as_bucket_view=True."
+)
 
 
 class LibraryPatches:
@@ -22,23 +24,23 @@ class LibraryPatches:
 
     def __init__(self, patcher: Patcher) -> None:
         self._patcher = patcher
-        self._knows_transformers = False
+        self._patched_transformers = False
 
     def install(self, router: EventRouter) -> None:
         patcher = self._patcher
         for types in patch_targets.foreach_type_lists():
-            patcher.append(types, FakeTensor)
+            types.append(FakeTensor)
+            patcher.callback(types.remove, FakeTensor)
         if router.gpu.is_cuda:
             for module, name in patch_targets.optimizers_device_lists():
                 patcher.wrap(module, name, _with_the_cpu)
         # The original draws again until no value is out of bounds, which needs values.
         patcher.replace(*patch_targets.TRUNCATED_NORMAL, _plain_normal)
-        # The fast path's fused operators hide what they allocate, which is as on the slow path.
+        # The fast path's fused operators hide what they allocate, which the slow path shows.
         mha = torch.backends.mha
         patcher.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-
-        patcher.replace(torch.nn.parallel.DistributedDataParallel, "__init__", _refuse_ddp)
+        patcher.refuse(torch.nn.parallel.DistributedDataParallel, "__init__", _NO_DDP)
 
         def note_compiled(original: Callable[[object], object], compiler: object) -> object:
             if compiler:
@@ -49,10 +51,9 @@ class LibraryPatches:
 
     def patch_new_imports(self) -> None:
         """Called for every operator, as a library may be imported inside the block."""
-        if not self._knows_transformers and hasattr(
-            module := sys.modules.get(_TRANSFORMERS), "is_fake_tensor"
-        ):
-            self._knows_transformers = True
+        module = None if self._patched_transformers else sys.modules.get(_TRANSFORMERS)
+        if hasattr(module, "is_fake_tensor"):
+            self._patched_transformers = True
             # Otherwise it would build a mask, and so lose flash attention.
             self._patcher.replace(module, "is_fake_tensor", lambda tensor: False)
 
@@ -67,13 +68,6 @@ def without_compilers() -> Iterator[None]:
 
 def _with_the_cpu(devices: Callable[..., list[str]], *args: object, **kwargs: object) -> list[str]:
     return [*devices(*args, **kwargs), "cpu"]
-
-
-def _refuse_ddp(*args: object, **kwargs: object) -> NoReturn:
-    raise MeasurementError(
-        "DistributedDataParallel cannot be simulated. Simulate the bare model: DDP adds one copy "
-        "of the gradients, or none with gradient_as_bucket_view=True."
-    )
 
 
 def _plain_normal(tensor: torch.Tensor, *bounds: object, **options: object) -> torch.Tensor:

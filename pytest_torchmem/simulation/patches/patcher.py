@@ -1,12 +1,13 @@
-"""Replacing attributes for the length of a block."""
+"""Replaces functions for the length of a block."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from threading import get_ident
-from typing import Any
+from typing import Any, NoReturn
+from unittest.mock import patch
 
-_ABSENT = object()
+from pytest_torchmem.errors import MeasurementError
 
 
 class Patcher(ExitStack):
@@ -31,13 +32,10 @@ class Patcher(ExitStack):
                 return wrapper(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        before = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, patched)
-        if before is _ABSENT:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, before)
+        self.enter_context(patch.object(owner, name, patched))
 
-    def append(self, values: list[Any], value: object) -> None:
-        values.append(value)
-        self.callback(values.remove, value)
+    def refuse(self, owner: object, name: str, message: str) -> None:
+        def raise_error(*args: object, **kwargs: object) -> NoReturn:
+            raise MeasurementError(message)
+
+        self.wrap(owner, name, raise_error)

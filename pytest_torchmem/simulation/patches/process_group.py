@@ -19,16 +19,16 @@ def init_fake_process_group(patcher: Patcher, size: int) -> None:
         raise MeasurementError(
             "world_size sets up a process group, and there is one already. Destroy that first."
         )
-    world = distributed_parts()
-    distributed.init_process_group("fake", store=world.fake_store(), rank=0, world_size=size)
-    patcher.callback(world.forget_shardings)
+    parts = distributed_parts()
+    distributed.init_process_group("fake", store=parts.fake_store(), rank=0, world_size=size)
+    patcher.callback(parts.forget_shardings)
     patcher.callback(distributed.destroy_process_group)
     # A training script sets up its own.
     patcher.replace(distributed, "init_process_group", lambda *args, **kwargs: None)
     patcher.replace(distributed, "destroy_process_group", lambda *args, **kwargs: None)
-    patcher.wrap(world.mesh, "__init__", _on_cpu)
+    patcher.wrap(distributed.device_mesh.DeviceMesh, "__init__", _on_cpu)
     for name in SHAPE_INFERENCE:
-        patcher.wrap(world.propagator, name, _unrecorded)
+        patcher.wrap(parts.propagator, name, _unrecorded)
 
 
 def _on_cpu(original: Callable[..., None], mesh: object, /, *args: Any, **kwargs: Any) -> None:

@@ -2,49 +2,35 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pytest_torchmem import notes
-from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.event_router import EventRouter
 from pytest_torchmem.simulation.fake.call_stack import safe_answer
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
-from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.patches.patcher import Patcher
-from pytest_torchmem.simulation.values.known_values import KnownValues
-from pytest_torchmem.simulation.values.unknown_scalar import (
-    MADE_UP_NUMBER,
-    UnknownScalar,
-    needs_data,
-)
+from pytest_torchmem.simulation.simulation_mode import SimulationMode
+from pytest_torchmem.simulation.values.unknown_scalar import DUMMY_VALUE, UnknownScalar, needs_data
 from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor, without_dispatch_modes
 from pytest_torchmem.torch_compat.tensors import swap, tolist
 
 _Method = Callable[..., Any]
+_NO_LAZY_LAYERS = "lazy layers cannot be simulated. Use the layer that takes its sizes."
 
 
 class TensorMethods:
     """Each method here wraps the ``Tensor`` method of that name, and gets the original first."""
 
-    def __init__(
-        self,
-        router: EventRouter,
-        storages: FakeStorages,
-        values: KnownValues,
-        to_fake: Callable[[Tensor], Tensor],
-    ) -> None:
-        self._router, self._storages, self._values = router, storages, values
-        self._to_fake = to_fake
+    def __init__(self, mode: SimulationMode) -> None:
+        self._mode, self._router = mode, mode.router
 
     def install(self, patcher: Patcher) -> None:
         wrappers: dict[str, _Method] = {
             "to": self._to,
-            "cuda": self._cuda,
             "cpu": self._cpu,
             "pin_memory": lambda original, tensor, *device: tensor,
             "record_stream": lambda original, tensor, stream: None,
@@ -56,12 +42,13 @@ class TensorMethods:
         }
         for name, wrapper in wrappers.items():
             patcher.wrap(Tensor, name, wrapper)
+        patcher.replace(Tensor, "cuda", _cuda)
         patcher.wrap(FakeTensor, "tolist", self._tolist)
         patcher.wrap(FakeTensor, "__deepcopy__", self._deepcopy)
         patcher.wrap(*patch_targets.PARSE_TO, self._parse_to)
         patcher.wrap(nn.Parameter, "__new__", _new_parameter)
         for lazy in (nn.UninitializedParameter, nn.UninitializedBuffer):
-            patcher.replace(lazy, "__new__", _refuse_lazy)
+            patcher.refuse(lazy, "__new__", _NO_LAZY_LAYERS)
         patcher.wrap(torch.utils, "swap_tensors", _swap)
         patcher.wrap(torch.UntypedStorage, "resize_", self._resize)
 
@@ -72,11 +59,11 @@ class TensorMethods:
             kwargs = dict(zip(("device", "dtype", "non_blocking", "copy"), args)) | kwargs  # noqa: B905
             args = ()
         if (named := kwargs.get("device")) == "cpu":
-            self._offload(tensor)
+            self._note_offloading(tensor)
         elif named is not None and (device := _as_device(named)).type == "cuda":
             self._router.check_device_index(device)
-            tensor, kwargs["device"] = self._to_fake(tensor), HOST
-            if any(storage.device == "cpu" for storage in self._storages.storages_of([tensor])):
+            tensor, kwargs["device"] = self._mode.to_fake(tensor), HOST
+            if any(held.device == "cpu" for held in self._mode.storages.storages_of([tensor])):
                 kwargs["copy"] = True
         return original(tensor, *args, **kwargs)
 
@@ -90,25 +77,19 @@ class TensorMethods:
             args = _as_device(named), *args[1:]
         return original(*args, **kwargs)
 
-    def _cuda(
-        self, original: _Method, tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        layout = kwargs.get("memory_format", torch.preserve_format)
-        return tensor.to(device or "cuda", memory_format=layout)
-
     def _cpu(self, original: _Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._offload(tensor)
+        self._note_offloading(tensor)
         return original(tensor, *args, **kwargs)
 
-    def _offload(self, tensor: Tensor) -> None:
+    def _note_offloading(self, tensor: Tensor) -> None:
         """Only the word "cpu" is a sure sign: every tensor's ``device`` names the host too."""
         if tensor.numel() > 1 and not _is_real(tensor):
             self._router.note_offloading()
 
     def _resize(self, original: _Method, storage: torch.UntypedStorage, size: int) -> Any:
         result = original(storage, size)
-        if storage in self._storages.made:
-            self._storages.reallocate(storage)
+        if storage in self._mode.storages.allocated:
+            self._mode.storages.update(storage, allocating=True)
             self._router.flush("resizing a storage")
         return result
 
@@ -124,30 +105,30 @@ class TensorMethods:
         if storage not in copies:
             copies[storage] = tensor.detach().as_strided([storage.nbytes() // size], [1], 0).clone()
         whole: Tensor = copies[storage].view(tensor.dtype)
-        twin = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
-        twin.grad = copy.deepcopy(tensor.grad, memo)
-        return twin.requires_grad_(tensor.requires_grad)
+        copied = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+        copied.grad = copy.deepcopy(tensor.grad, memo)
+        return copied.requires_grad_(tensor.requires_grad)
 
     # Reading
 
     def _read(self, tensor: Tensor, read: Callable[[Tensor], Any]) -> Any:
         with without_dispatch_modes():
-            return read(tensor if _is_real(tensor) else self._values.of(tensor).clone())
+            return read(tensor if _is_real(tensor) else self._mode.values.of(tensor).clone())
 
     def _is_known(self, tensor: Tensor) -> bool:
         if _is_real(tensor):
             return True
-        return isinstance(tensor, FakeTensor) and self._values.is_known(tensor)
+        return isinstance(tensor, FakeTensor) and self._mode.values.is_known(tensor)
 
     def _item(self, original: _Method, tensor: Tensor) -> Any:
         if self._is_known(tensor) or tensor.numel() != 1 or tensor.dtype is torch.bool:
             return original(tensor)
-        return UnknownScalar(MADE_UP_NUMBER) if (answer := safe_answer()) is None else int(answer)
+        return UnknownScalar(DUMMY_VALUE) if (answer := safe_answer()) is None else int(answer)
 
     def _tolist(self, original: _Method, tensor: Tensor) -> Any:
         if self._is_known(tensor):
             return self._read(tensor, tolist)
-        nested: Any = UnknownScalar(MADE_UP_NUMBER)
+        nested: Any = UnknownScalar(DUMMY_VALUE)
         for length in reversed(tensor.shape):
             nested = [nested] * length
         return nested
@@ -159,19 +140,24 @@ class TensorMethods:
             raise needs_data("this array")
         self._router.emit(notes.MADE_UP_VALUE)
         with without_dispatch_modes():
-            return torch.full(tensor.shape, MADE_UP_NUMBER, device="cpu").numpy()
+            return torch.full(tensor.shape, DUMMY_VALUE, device="cpu").numpy()
 
     def _float(self, original: _Method, tensor: Tensor) -> float:
         if isinstance(value := tensor.item(), UnknownScalar):
-            # Python demands a plain float here, which cannot object to being compared.
+            # Python demands a plain float here, and that cannot raise when it is compared.
             self._router.emit(notes.MADE_UP_VALUE)
-            return MADE_UP_NUMBER
+            return DUMMY_VALUE
         return float(value)
 
     def _format(self, original: _Method, tensor: Tensor, specification: str) -> Any:
         if tensor.dim() or not specification:
             return original(tensor, specification)
         return format(tensor.item(), specification)
+
+
+def _cuda(tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    layout = kwargs.get("memory_format", torch.preserve_format)
+    return tensor.to(device or "cuda", memory_format=layout)
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -191,10 +177,6 @@ def _new_parameter(
         device = "meta" if data.is_meta else "cpu"
         data = torch.empty_strided(data.shape, data.stride(), dtype=data.dtype, device=device)
     return original(kind, data, *args, **kwargs)
-
-
-def _refuse_lazy(*args: object, **kwargs: object) -> NoReturn:
-    raise MeasurementError("lazy layers cannot be simulated. Use the layer that takes its sizes.")
 
 
 def _swap(original: _Method, first: Tensor, second: Tensor) -> None:

@@ -16,14 +16,11 @@ from pytest_torchmem.torch_compat.dispatcher import only_changes_views, written_
 from pytest_torchmem.torch_compat.modes import device_of, without_fake_mode
 from pytest_torchmem.torch_compat.tensors import map_tensors
 
-_LARGEST, _LARGEST_FLOAT_FILL = 8 * 2**20, 2**17
+_MAX_BYTES, _MAX_FLOAT_FILL_BYTES = 8 * 2**20, 2**17
 _OVERWRITING = {"aten::copy_", "aten::fill_", "aten::zero_"}
-_FROM_TEMPLATE = {
-    *(f"aten::{name}_like" for name in ("ones", "zeros", "full")),
-    *(f"aten::new_{name}" for name in ("ones", "zeros", "full")),
-}
-# Gradients are taken to be finite, so GradScaler never skips a step.
-_LEAVES_AS_IT_IS = {"aten::_amp_foreach_non_finite_check_and_unscale_": 1}
+_FILLS = ("ones", "zeros", "full")
+_FROM_TEMPLATE = {f"aten::{name}" for fill in _FILLS for name in (f"{fill}_like", f"new_{fill}")}
+_CHECK_FOR_INF = "aten::_amp_foreach_non_finite_check_and_unscale_"
 
 
 class KnownValues:
@@ -33,8 +30,7 @@ class KnownValues:
     """
 
     def __init__(self) -> None:
-        self._known: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
-        self._known = weakref.WeakKeyDictionary()
+        self._known = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         if tensor.layout is not torch.strided:
@@ -74,12 +70,8 @@ class KnownValues:
         if only_changes_views(call.operator):
             return
         inputs, results = call.tensors, tensors_in(result)
-        needed = inputs[1:] if _ignores_first(call, results) else inputs
-        if (
-            all(map(self.is_known, needed))
-            and all(map(_is_small, results))
-            and _is_repeatable(call, results)
-        ):
+        needed = inputs[1:] if _ignores_first_input(call, results) else inputs
+        if all(map(self.is_known, needed)) and _is_repeatable(call, results):
             try:
                 with without_fake_mode():
                     self._repeat(call, results)
@@ -108,8 +100,8 @@ class KnownValues:
     def _allocate_values(self, tensor: torch.Tensor) -> bool:
         if small := _is_small(tensor):
             storage = tensor.untyped_storage()
-            room = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
-            self._known[storage] = room.untyped_storage()
+            buffer = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
+            self._known[storage] = buffer.untyped_storage()
         return small
 
     def _forget(self, tensors: list[torch.Tensor]) -> None:
@@ -124,16 +116,17 @@ def _written_by(call: OperatorCall) -> list[torch.Tensor]:
     if "batch_norm" in name or name.startswith("c10d"):
         return call.tensors
     written = tensors_in(written_by(call.operator, args, call.kwargs))
-    kept = args[_LEAVES_AS_IT_IS[name]] if name in _LEAVES_AS_IT_IS else None
-    return [tensor for tensor in written if tensor is not kept]
+    # Gradients are taken to be finite, so this flag stays known and GradScaler never skips a step.
+    found_inf = args[1] if name == _CHECK_FOR_INF else None
+    return [tensor for tensor in written if tensor is not found_inf]
 
 
-def _ignores_first(call: OperatorCall, results: list[torch.Tensor]) -> bool:
+def _ignores_first_input(call: OperatorCall, results: list[torch.Tensor]) -> bool:
     name, inputs = call.name, call.tensors
     if name not in _FROM_TEMPLATE:
         return name in _OVERWRITING and _covers_its_storage(inputs[0])
     # Gradients and an optimizer's state start like this too, and together they are not small.
-    is_bulk = results[0].is_floating_point() and results[0].nbytes > _LARGEST_FLOAT_FILL
+    is_bulk = results[0].is_floating_point() and results[0].nbytes > _MAX_FLOAT_FILL_BYTES
     return not (is_bulk or inputs[0].requires_grad)
 
 
@@ -141,7 +134,7 @@ def _is_small(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and device_of(tensor).type != "meta"
-        and tensor.untyped_storage().nbytes() <= _LARGEST
+        and tensor.untyped_storage().nbytes() <= _MAX_BYTES
     )
 
 
@@ -152,7 +145,7 @@ def _covers_its_storage(tensor: torch.Tensor) -> bool:
 
 def _is_repeatable(call: OperatorCall, results: list[torch.Tensor]) -> bool:
     name = call.name
-    if not name.startswith("aten::") or "empty" in name:
+    if not name.startswith("aten::") or "empty" in name or not all(map(_is_small, results)):
         return False
     # One draw is a coin toss, as for dropping a layer. More are data.
     is_coin_toss = name == "aten::rand" and results[0].numel() == 1
