@@ -1,7 +1,7 @@
 """Measures and checks each test where it runs, so that a regression fails the test itself."""
 
 from collections.abc import Generator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import pytest
@@ -55,24 +55,25 @@ class RuntestPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        item.stash[MEASURE_OPTIONS] = MeasureOptions(self._options.needs_timelines)
+        # Before, for fixtures that measure, and again after, since a fixture may add a marker.
+        with suppress(pytest.fail.Exception):
+            self.read_markers_of(item)
         yield
         self.read_markers_of(item)
 
     def read_markers_of(self, item: pytest.Item) -> None:
         try:
-            item.stash[_MARKERS] = read_markers(item)
+            markers = item.stash[_MARKERS] = read_markers(item)
         except SettingError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        limits_rss = any(budget.figure == "rss" for budget in markers.budgets)
+        item.stash[MEASURE_OPTIONS] = MeasureOptions(self._options.needs_timelines, limits_rss)
 
     # Innermost, so that other plugins' work is not measured with the test.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         __tracebackhide__ = True
-        markers = item.stash[_MARKERS]
-        limits_rss = any(budget.figure == "rss" for budget in markers.budgets)
-        options = MeasureOptions(self._options.needs_timelines, precise_rss=limits_rss)
-        item.stash[MEASURE_OPTIONS] = options
+        markers, options = item.stash[_MARKERS], item.stash[MEASURE_OPTIONS]
         children: list[ChildResult] = []
         opted_in = markers.present or FIXTURE in item.stash
         with self._children.collecting(children, options) if opted_in else nullcontext():

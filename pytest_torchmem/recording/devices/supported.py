@@ -16,7 +16,7 @@ def device_name(device: torch.device) -> str:
     """Refuses a device whose figures would be missing, since a 0 passes every budget."""
     if device.type not in (*DEVICE_TYPES, "meta"):
         raise MeasurementError(
-            f"the block uses the device {device.type!r}, whose memory cannot be measured. Only the "
-            "CPU and CUDA can: run this test on one of them."
+            f"the block uses the device {device.type!r}, whose memory cannot be measured. Run this "
+            f"test on one of these: {', '.join(DEVICE_TYPES)}."
         )
     return str(device)

@@ -12,7 +12,7 @@ from pytest_torchmem import measure, measure_steps, notes
 
 pytestmark = [
     pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA gpu"),
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
 ]
 
 PARAMETERS = (256 * 512 + 512 + 512 * 128 + 128) * 4
