@@ -28,6 +28,7 @@ _MODULES = {
     "profile_lines": "profilers.lines.profile",
     "register_flops": "profilers.register_flops",
     "simulate": "profilers.simulate",
+    "use_virtual_gpu": "virtual_gpu.activation",
 }
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from pytest_torchmem.profilers.register_flops import register_flops as register_flops
     from pytest_torchmem.profilers.simulate import DoesNotFit as DoesNotFit
     from pytest_torchmem.profilers.simulate import simulate as simulate
+    from pytest_torchmem.virtual_gpu.activation import use_virtual_gpu as use_virtual_gpu
 else:  # Hidden from type checkers, which would otherwise accept any name from this package.
     __all__ = list(_MODULES)
 

@@ -221,11 +221,6 @@ COMPILE_SKIPPED = _declare(
     "simulate ran compiled code eagerly. With real compilation, fused kernels may use less memory.",
     "Measure on a real GPU for exact figures.",
 )
-MADE_UP_VALUE = _declare(
-    "made-up-value",
-    "The code read a number from a fake tensor, and was given 1.",
-    "Check that no branch or shape depends on that number.",
-)
 COLLECTIVE_STREAMS = _declare(
     "collective-streams",
     "A real GPU will reserve more than predicted: each stream of a collective has its own cache, "
@@ -242,6 +237,31 @@ ONEDNN_RNN = _declare(
     "onednn-rnn",
     "The memory that oneDNN's LSTM saves for backward is missing from these figures.",
     "Measure outside simulate for exact ones.",
+)
+
+# The virtual GPU
+
+VIRTUAL_GPU = _declare(
+    "virtual-gpu",
+    "These figures come from torch's CUDA allocator on a virtual {gpu}, not from a real GPU.",
+)
+MADE_UP_VALUE = _declare(
+    "made-up-value",
+    "{reader} read a value that was made up, because its tensor holds no real data.",
+    "Check that no branch, shape or assertion depends on it. On a virtual GPU, smaller tensors or "
+    "a higher --torchmem-value-limit may give true values.",
+)
+CUDNN_WORKSPACE = _declare(
+    "cudnn-workspace",
+    "cuDNN's {operation} ran, and only a real GPU knows what cuDNN allocates for it. workspace and "
+    "reserved may be too low.",
+    "Leave headroom for that.",
+)
+UNMODELLED_CALL = _declare(
+    "unmodelled-call",
+    "torch called {call}, and the virtual GPU does not know how much memory that takes. workspace "
+    "and reserved may be too low.",
+    "Leave headroom for that.",
 )
 
 # profile_graph

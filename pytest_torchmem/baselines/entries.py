@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchmem.figures import FIGURES, IN_BASELINES, PER_LAYER
 from pytest_torchmem.measurement import Measurement, figures_of
+from pytest_torchmem.virtual_gpu.activation import active_settings
 
 
 class EntryKey(NamedTuple):
@@ -46,21 +47,30 @@ def file_for(test_file: str) -> str:
 def device_kind(measurement: Measurement) -> str:
     """The device without its index, so that all of a machine's GPUs share one baseline."""
     kind, _, index = measurement.device.partition(":")
-    return kind if index.isdigit() and not is_predicted(measurement.device) else measurement.device
+    if kind == "simulated" or not index.isdigit():
+        return measurement.device
+    return _kind_of_cuda() if kind == "cuda" else kind
+
+
+def _kind_of_cuda() -> str:
+    return f"virtual:{settings.gpu.name}" if (settings := active_settings()) else "cuda"
 
 
 def is_predicted(device: str) -> bool:
-    return device.startswith("simulated:")
+    return device.startswith(("simulated:", "virtual:"))
 
 
-def needs_hardware(device: str) -> bool:
-    return device != "cpu" and not is_predicted(device)
+def needs_gpu(device: str) -> bool:
+    """Whether only some runs have the device. That includes a virtual GPU."""
+    return device != "cpu" and not device.startswith("simulated:")
 
 
 def is_available(device: str) -> bool:
     """Whether a test of this process could have used the device."""
+    if device.startswith("virtual:") or (device == "cuda" and active_settings()):
+        return device == _kind_of_cuda()
     backend = getattr(sys.modules.get("torch"), device, None)
-    return not needs_hardware(device) or bool(getattr(backend, "is_available", bool)())
+    return not needs_gpu(device) or bool(getattr(backend, "is_available", bool)())
 
 
 @cache
@@ -80,6 +90,7 @@ def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
         )
         for name, layer in measurement.layers.items()
     }
-    is_real_gpu = needs_hardware(measurement.device)
+    device = device_kind(measurement)
+    is_real_gpu = needs_gpu(device) and not is_predicted(device)
     kept = (name for name in IN_BASELINES if FIGURES[name].in_baselines is True or not is_real_gpu)
     return Entry(figures_of(measurement, kept), layers, environment(), automatic)

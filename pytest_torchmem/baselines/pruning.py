@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_torchmem.baselines import entries
-from pytest_torchmem.baselines.entries import Entry, EntryKey, needs_hardware
+from pytest_torchmem.baselines.entries import Entry, EntryKey, needs_gpu
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
@@ -31,14 +31,14 @@ def unused_by_passed_test(
     """A test may pick its device, its ranks or its measurements by what the machine has."""
     worlds = {_world_size(rank_in(key.measurement)) for key in made} | {_world_size(rank)}
     names = {key.measurement for key in made}
-    hardware = {key.device for key in made if needs_hardware(key.device)}
+    gpus = {key.device for key in made if needs_gpu(key.device)}
     for key in recorded:
         if _world_size(rank_in(key.measurement)) not in worlds:
             yield UnusedEntry(file, key, "it was measured with another number of ranks this time")
         elif key.measurement in names:
             if key not in made and entries.is_predicted(key.device):
                 yield UnusedEntry(file, key, "it was measured on another device this time")
-        elif key.device in hardware if hardware else not needs_hardware(key.device):
+        elif key.device in gpus if gpus else not needs_gpu(key.device):
             yield UnusedEntry(file, key)
 
 
@@ -46,7 +46,7 @@ def unused_by_missing_test(
     file: str, recorded: Collection[EntryKey], keep_reason: str
 ) -> Iterator[UnusedEntry]:
     """A test that has only ever run on a GPU may exist only where there is one."""
-    if all(needs_hardware(key.device) for key in recorded):
+    if all(needs_gpu(key.device) for key in recorded):
         keep_reason = keep_reason or "its test may exist only where there is such a device"
     return (UnusedEntry(file, key, keep_reason) for key in recorded)
 

@@ -16,6 +16,8 @@ _REPEATED_OPTIONS = {
     "inifilename": "--config-file",
     "rootdir": "--rootdir",
     "torchmem_baseline_dir": "--torchmem-baseline-dir",
+    "torchmem_gpu": "--torchmem-gpu",
+    "torchmem_value_limit": "--torchmem-value-limit",
     "torchmem_tolerance": "--torchmem-tolerance",
 }
 _CONFIG_FILES = (

@@ -1,5 +1,6 @@
 """Command-line and ini options."""
 
+import argparse
 import os
 import re
 from collections.abc import Callable
@@ -26,6 +27,13 @@ _SWITCHES = {
     "--torchmem-prune": "delete baselines whose test or measurement is certainly gone",
     "--torchmem-strict": "also fail on absent or stale baselines, and on unrecorded improvements",
     "--torchmem-all": "measure every test that allocates a tensor, marked or not",
+}
+_VIRTUAL_GPU = {
+    "torchmem_gpu": ("NAME", "run CUDA code on a virtual GPU: 'a100-80gb', '4x h100' or 'none'"),
+    "torchmem_value_limit": (
+        "SIZE",
+        "its tensors up to this size hold true values (default: 2 MiB)",
+    ),
 }
 
 
@@ -64,6 +72,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--torchmem-tolerance", metavar="TOLERANCE", help=tolerance.replace("%", "%%"))
     group.addoption("--torchmem-baseline-dir", metavar="DIR", help=directory)
     group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
+    for name, (metavar, text) in _VIRTUAL_GPU.items():
+        group.addoption(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+        parser.addini(name, text, default=None)
     parser.addini("torchmem_notes", notes, type="linelist")
     parser.addini("torchmem_tolerance", tolerance, type=_TOLERANCE_TYPE, default=None)
     parser.addini("torchmem_baseline_dir", directory, default=None)
@@ -102,6 +113,17 @@ def read_options(config: pytest.Config) -> Options:
     return Options(
         compare, update, prune, strict, measure_all, baseline_dir, tolerances, reports, actions
     )
+
+
+def use_chosen_gpu(config: pytest.Config, flags: argparse.Namespace) -> None:
+    """Starts the virtual GPU that the flag or the ini option names, if any."""
+    name = flags.torchmem_gpu or _ini(config, "torchmem_gpu") or "none"
+    if name.strip().casefold() != "none" and not (flags.help or flags.version):
+        from pytest_torchmem.plugin.virtual_gpu_startup import start_virtual_gpu
+
+        where = "--torchmem-gpu" if flags.torchmem_gpu else "torchmem_gpu"
+        limit = flags.torchmem_value_limit or _ini(config, "torchmem_value_limit")
+        start_virtual_gpu(config, where, name, limit)
 
 
 def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parsed:

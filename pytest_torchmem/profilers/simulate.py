@@ -10,7 +10,7 @@ from pytest_torchmem import notes
 from pytest_torchmem.deferred import single_use
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.figures import parts_of
-from pytest_torchmem.gpus import CONTEXT, Gpu, find_gpu
+from pytest_torchmem.gpus import Gpu, find_gpu
 from pytest_torchmem.measurement import Measurement, across_layers, figures_of, source_lines
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.simulation.fake.call_stack import describe_line
@@ -93,12 +93,12 @@ def raise_if_out_of_memory(measurement: Measurement) -> None:
 
 
 def _explain(gpu: SimulatedGpu, out_of_memory: OutOfMemory, measurement: Measurement | None) -> str:
-    usable = gpu.spec.usable or 0
+    usable, overhead = gpu.spec.usable or 0, gpu.spec.overhead
     needed, available = BYTES.format_pair(out_of_memory.needed, usable)
     requested = BYTES.format(out_of_memory.requested)
     lines = [
         f"predicted out of memory on {gpu.spec.name}: it needs {needed}, and {available} is usable "
-        f"({BYTES.format(usable + CONTEXT)} less {BYTES.format(CONTEXT)} for CUDA itself).",
+        f"({BYTES.format(usable + overhead)} less {BYTES.format(overhead)} for CUDA itself).",
         f"\n  it ran out at {out_of_memory.operator}, asking for {requested}",
     ]
     if out_of_memory.line:

@@ -117,7 +117,10 @@ class SharedProfiler:
 
     def _start(self, subscribers: Sequence[Subscriber]) -> None:
         self.records_shapes = any(one.wants_shapes for one in subscribers)
-        profiler.start(self.records_shapes, times=any(one.wants_times for one in subscribers))
+        times = self.devices["cuda"].runs_kernels and any(one.wants_times for one in subscribers)
+        profiler.start(self.records_shapes, times=times)
+        self._chunk_range = profiler.record_range(profiler.CHUNK_RANGE)
+        self._chunk_range.__enter__()
         for device in self.devices.values():
             device.start()
         self._subscribers, self._thread, self.polls_in_chunk = subscribers, threading.get_ident(), 0
@@ -129,6 +132,7 @@ class SharedProfiler:
     def _stop(self) -> ProfilerResults:
         self._thread = self.device_error = None
         profiler.cpp_log_level().value = self._log_level
+        self._chunk_range.__exit__(None, None, None)
         results = profiler.stop()
         for device in self.devices.values():
             try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from pytest_torchmem.notes import with_code
+from pytest_torchmem.notes import MADE_UP_VALUE, Note, with_code
 
 
 def table(rows: Iterable[Sequence[str]], align: str, headers: Sequence[str] = ()) -> list[str]:
@@ -55,6 +55,11 @@ def short_path(filename: str) -> str:
     with suppress(ValueError, OSError):
         return str(Path(filename).relative_to(Path.cwd()))
     return filename
+
+
+def made_up_value(line: tuple[str, int] | None) -> Note:
+    """The note for a read at this file and line."""
+    return MADE_UP_VALUE.format(reader=f"{short_path(line[0])}:{line[1]}" if line else "The code")
 
 
 def layer_label(name: str, class_name: str) -> str:

@@ -10,6 +10,10 @@ snapshot: Callable[[], Mapping[str, Any]] = torch.cuda.memory._snapshot
 call_on_init: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
 
 
+def clear_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def is_recording_history() -> bool:
     return torch._C._cuda_isHistoryEnabled()
 

@@ -20,6 +20,7 @@ TensorMetadata = _TensorMetadata
 OPERATOR_TAG: object = _C._profiler._EventType.TorchOp
 DRIVER_TAG: object = _C._profiler._EventType.Kineto
 OPERATOR_SCOPE: object = _C._profiler.RecordScope.FUNCTION
+CHUNK_RANGE = "torchmem chunk"
 ALLOCATION_NAME = "[memory]"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 LEAF_NODE = "torch::autograd::AccumulateGrad"
@@ -99,6 +100,18 @@ def start(shapes: bool, *, times: bool = False) -> None:
 
 
 stop: Callable[[], ProfilerResults] = _C._autograd._disable_profiler
+
+
+def roots_of(results: ProfilerResults) -> list[ProfilerEvent]:
+    """The outermost events, with the children of `CHUNK_RANGE` in its place.
+
+    The tree leaves out an accelerator's allocations and frees unless they are inside some range, and
+    a tensor is usually freed between operators. So a recording keeps that one range open throughout.
+    """
+    roots = []
+    for root in results.experimental_event_tree():
+        roots += root.children if root.name == CHUNK_RANGE else [root]
+    return roots
 
 
 def is_in_use() -> bool:

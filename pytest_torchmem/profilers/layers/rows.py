@@ -6,6 +6,7 @@ from functools import cached_property
 from operator import add
 
 from pytest_torchmem.figures import FLOP_PARTS
+from pytest_torchmem.recording.shared_profiler import PROFILER
 
 _NANOSECOND = 1e-9
 CPU_TIME, DEVICE_TIME, CPU_MEMORY, DEVICE_MEMORY, FLOPS = _KINDS = range(5)
@@ -61,8 +62,9 @@ class Cost:
         self._own, self._total, self._used_device = own, total, used_device
         self.cpu_time = _of(total, CPU_TIME) * _NANOSECOND
         self.self_cpu_time = _of(own, CPU_TIME) * _NANOSECOND
-        self.device_time = _of(total, DEVICE_TIME) * _NANOSECOND if used_device else None
-        self.self_device_time = _of(own, DEVICE_TIME) * _NANOSECOND if used_device else None
+        is_timed = used_device and PROFILER.devices["cuda"].runs_kernels
+        self.device_time = _of(total, DEVICE_TIME) * _NANOSECOND if is_timed else None
+        self.self_device_time = _of(own, DEVICE_TIME) * _NANOSECOND if is_timed else None
         self.cpu_memory, self.self_cpu_memory = _of(total, CPU_MEMORY), _of(own, CPU_MEMORY)
         self.device_memory = _of(total, DEVICE_MEMORY) if used_device else None
         self.self_device_memory = _of(own, DEVICE_MEMORY) if used_device else None

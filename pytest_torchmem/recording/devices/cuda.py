@@ -11,7 +11,7 @@ from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Event
 from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations
 from pytest_torchmem.recording.devices.device import Device
-from pytest_torchmem.torch_compat import cuda_memory
+from pytest_torchmem.torch_compat import cuda_memory, profiler
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 
 IS_BUILT: bool = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
@@ -27,6 +27,7 @@ class Cuda(Device):
         """The allocator's segments when the chunk began."""
         self._cublas: set[Address] = set()
         self._error = ""
+        self._opening_note = notes.CUDA_UNVERIFIED
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
         if self.has_events:
@@ -40,7 +41,7 @@ class Cuda(Device):
 
     def opening_events(self, name: str) -> Sequence[Event]:
         states = [state for state in self._allocations.opening if state.device == name]
-        return [notes.CUDA_UNVERIFIED, *states]
+        return [self._opening_note, *states]
 
     def start(self) -> None:
         if not IS_BUILT:
@@ -67,7 +68,7 @@ class Cuda(Device):
                 traces = cuda_memory.snapshot()["device_traces"]
                 if self._history_is_ours:
                     cuda_memory.record_history(False)
-                roots = results.experimental_event_tree()
+                roots = profiler.roots_of(results)
                 self._allocations = CudaAllocations(roots, self._before, traces, self._cublas)
             except Exception as error:
                 raise MeasurementError(_UNREADABLE.format(error)) from error

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from pytest_torchmem.events import Allocate, Event, Free
+from pytest_torchmem.notes import Note
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 
 
@@ -16,6 +17,10 @@ class Device(Protocol):
 
     has_events: bool = True
     """Whether the device was initialized during that chunk."""
+    chunk_notes: Sequence[Note] = ()
+    """Why that chunk's figures may be wrong."""
+    runs_kernels: bool = True
+    """If not, the profiler has no times to record for it."""
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
         """For an allocation or a free that the profiler recorded."""

@@ -63,7 +63,7 @@ class EventReader:
         if PROFILER.device_error:
             raise PROFILER.device_error
         markers, self._markers = self._markers, {}
-        roots = results.experimental_event_tree()
+        roots = profiler.roots_of(results)
         if self._times:
             roots = [root for root in roots if root.tag != profiler.DRIVER_TAG]
         chunk: list[Event] = []
@@ -80,6 +80,7 @@ class EventReader:
             raise MeasurementError(
                 "something switched torch's profiler off inside the block. Move that code outside."
             )
+        chunk += (note for device in PROFILER.devices.values() for note in device.chunk_notes)
         if any(device.has_events for name, device in PROFILER.devices.items() if name != "cpu"):
             chunk = list(self._of_used_devices(chunk))
         return list(with_buffers_as_workspace(chunk)) if self.collectives.seen else chunk

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_torchmem import notes
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.fake.call_stack import safe_answer
+from pytest_torchmem.simulation.fake.call_stack import running_line, safe_answer
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.simulation_mode import SimulationMode
 from pytest_torchmem.simulation.values.unknown_scalar import DUMMY_VALUE, UnknownScalar, needs_data
+from pytest_torchmem.text.tables import made_up_value
 from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor, without_dispatch_modes
 from pytest_torchmem.torch_compat.tensors import swap, tolist
@@ -138,14 +138,14 @@ class TensorMethods:
             return self._read(tensor, lambda real: original(real, **kwargs))
         if tensor.numel() > 1 or not tensor.is_floating_point():
             raise needs_data("this array")
-        self._router.emit(notes.MADE_UP_VALUE)
+        self._router.emit(made_up_value(running_line()))
         with without_dispatch_modes():
             return torch.full(tensor.shape, DUMMY_VALUE, device="cpu").numpy()
 
     def _float(self, original: _Method, tensor: Tensor) -> float:
         if isinstance(value := tensor.item(), UnknownScalar):
             # Python demands a plain float here, and that cannot raise when it is compared.
-            self._router.emit(notes.MADE_UP_VALUE)
+            self._router.emit(made_up_value(running_line()))
             return DUMMY_VALUE
         return float(value)
 

@@ -1,0 +1,94 @@
+"""``use_virtual_gpu``: loads the stand-in library now, and does the rest once torch is imported."""
+
+import os
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+
+from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.gpus import Gpu
+from pytest_torchmem.virtual_gpu import library
+from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE, VirtualGpuSettings
+
+_active: VirtualGpuSettings | None = None
+
+
+def use_virtual_gpu(
+    gpu: str | Gpu, *, world_size: int = 1, value_limit: str | int | None = None
+) -> None:
+    """Give this process and its children a virtual GPU. Call it before ``import torch``.
+
+    ``gpu`` is a name such as ``"a100-80gb"`` or, for several, ``"4x a100-80gb"``. With a
+    ``world_size`` above 1, this process is rank 0 of a job whose other ranks do not run. CUDA
+    tensors of up to ``value_limit`` bytes hold true values.
+    """
+    activate(VirtualGpuSettings.parse(gpu, world_size, value_limit))
+
+
+def active_settings() -> VirtualGpuSettings | None:
+    """Like the library that it describes, a virtual GPU stays for the life of the process."""
+    return _active
+
+
+def activate(settings: VirtualGpuSettings) -> None:
+    global _active
+    if settings == _active:
+        return
+    if _active is not None:
+        raise MeasurementError(
+            f"this process already has a virtual {_active.gpu.name}, and cannot change it or its "
+            "settings. Start a new process."
+        )
+    if "torch" in sys.modules:
+        raise MeasurementError(
+            "torch is already imported, and can no longer be given a virtual GPU. Call "
+            "use_virtual_gpu before `import torch`; in a notebook, restart the kernel first."
+        )
+    gpu = settings.gpu
+    assert gpu.memory is not None
+    properties = gpu.torch_name, gpu.memory, gpu.overhead, gpu.capability, gpu.multiprocessors
+    library.load(library.DeviceProperties(*properties, settings.count))
+    _active = settings
+    os.environ[ENVIRONMENT_VARIABLE] = settings.to_json()
+    sys.meta_path.insert(0, _AfterTorchImport(lambda: _set_up_torch(settings)))
+
+
+def activate_inherited() -> None:
+    """Python calls this as a child process starts, through pytest_torchmem_virtual_gpu.pth."""
+    if text := os.environ[ENVIRONMENT_VARIABLE]:
+        activate(VirtualGpuSettings.from_json(text))
+
+
+def _set_up_torch(settings: VirtualGpuSettings) -> None:
+    from pytest_torchmem.virtual_gpu import device, first_rank
+
+    device.install(settings)
+    if settings.world_size > 1:
+        first_rank.install(settings.world_size, settings.count)
+
+
+class _AfterTorchImport:
+    """An import hook. Importing torch ourselves would be too early for users' own settings of it."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback, self._searching = callback, False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and (loader := spec.loader) is not None:
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                self._callback()
+
+            loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,85 @@
+"""The virtual GPU as the recorder sees it: CUDA, and notes on all that may not be as on a real one."""
+
+from collections.abc import Mapping, Sequence
+
+from pytest_torchmem import notes
+from pytest_torchmem.events import AllocatorState, Event, SourceLine
+from pytest_torchmem.notes import Note
+from pytest_torchmem.recording.devices.cuda import Cuda
+from pytest_torchmem.recording.shared_profiler import PROFILER
+from pytest_torchmem.text.tables import made_up_value
+from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
+from pytest_torchmem.virtual_gpu import library
+from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
+from pytest_torchmem.virtual_gpu.values import INDEX_FACTOR
+from pytest_torchmem.virtual_gpu.values import install as values
+
+_CUDNN_LAYERS = (library.CONVOLUTION, library.ATTENTION, library.BATCH_NORM)
+
+
+class VirtualCuda(Cuda):
+    """Takes the place of `Cuda` in the shared profiler."""
+
+    runs_kernels = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._opening_note = notes.VIRTUAL_GPU.format(gpu=name)
+        self._reads_in_chunk: dict[SourceLine | None, None] = {}
+        self.made_up_reads: dict[SourceLine | None, None] = {}
+        """The lines that have read a made-up value, in order. The plugin clears it for each test."""
+        self._reserved_by_others: Mapping[str, int] = {}
+
+    def start_test(self, reserved_by_others: Mapping[str, int]) -> None:
+        """The cache was reset. What other tests still hold is no part of this one's ``reserved``."""
+        self._reserved_by_others = reserved_by_others
+        self._cublas.clear()
+
+    def on_made_up_read(self, line: SourceLine | None) -> None:
+        self.made_up_reads[line] = self._reads_in_chunk[line] = None
+
+    def start(self) -> None:
+        super().start()
+        self._reads_in_chunk.clear()
+        library.take_unmodelled_calls()
+
+    def stop(self, results: ProfilerResults) -> None:
+        calls = library.take_unmodelled_calls()
+        self.chunk_notes = [*map(_note_on, calls), *map(made_up_value, self._reads_in_chunk)]
+        super().stop(results)
+
+    def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
+        return self._without_others(super().events_of(event, fields))
+
+    def opening_events(self, name: str) -> Sequence[Event]:
+        return self._without_others(super().opening_events(name))
+
+    def _without_others(self, events: Sequence[Event]) -> Sequence[Event]:
+        if not (others := self._reserved_by_others):
+            return events
+        return [
+            event._replace(reserved=max(0, event.reserved - others.get(event.device, 0)))
+            if type(event) is AllocatorState
+            else event
+            for event in events
+        ]
+
+
+def _note_on(call: str) -> Note:
+    if call == library.RNN:
+        return notes.CUDNN_RNN
+    if call in _CUDNN_LAYERS:
+        return notes.CUDNN_WORKSPACE.format(operation=call.removeprefix("cuDNN "))
+    return notes.UNMODELLED_CALL.format(call=call)
+
+
+def install(settings: VirtualGpuSettings) -> None:
+    device = PROFILER.devices["cuda"] = VirtualCuda(settings.gpu.name)
+    library.set_copy_limit(settings.value_limit * INDEX_FACTOR)
+    values.install(settings.value_limit, device.on_made_up_read)
+
+
+def installed_device() -> VirtualCuda:
+    device = PROFILER.devices["cuda"]
+    assert isinstance(device, VirtualCuda)
+    return device
