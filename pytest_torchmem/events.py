@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pytest_torchmem.notes import Note
 
-Setting: TypeAlias = bool | int | float | str | list["Setting"] | None
+LayerSetting: TypeAlias = bool | int | float | str | list["LayerSetting"] | None
 
 
 class Allocate(NamedTuple):
@@ -64,7 +64,7 @@ class Role(Enum):
     BUFFERS = "buffers"
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
-    OTHER = "tracked"
+    TRACKED = "tracked"
 
 
 STATE_ROLES = (Role.WEIGHTS, Role.BUFFERS, Role.GRADIENTS, Role.OPTIMIZER)
@@ -96,10 +96,10 @@ class LayerSeen(NamedTuple):
     layer: int
     class_name: str
     children: tuple[tuple[str, int], ...]
-    settings: Mapping[str, Setting]
+    settings: Mapping[str, LayerSetting]
 
 
-class LayerNamed(NamedTuple):
+class LayerPassedIn(NamedTuple):
     """The user passed this module to ``measure``."""
 
     layer: int
@@ -209,7 +209,7 @@ class LineSample(NamedTuple):
 _Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | StorageDied | Holdings
 _Position: TypeAlias = Operator | BackwardNode | End | Abort | Enter | Leave | SourceLine
 _Reading: TypeAlias = Timestamp | KernelTime | ProcessGrowth | LineSample
-Event: TypeAlias = _Memory | _Position | _Reading | LayerSeen | LayerNamed | Note
+Event: TypeAlias = _Memory | _Position | _Reading | LayerSeen | LayerPassedIn | Note
 
 
 class Emit(Protocol):

@@ -8,18 +8,18 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, Literal
 
 from pytest_torchmem.errors import SettingError
-from pytest_torchmem.events import Setting
+from pytest_torchmem.events import LayerSetting
 from pytest_torchmem.text.suggestions import suggest
 from pytest_torchmem.text.units import BYTES, FLOPS, Unit
 
 
 @dataclass(frozen=True)
-class Figure:
+class FigureSpec:
     """How the rest of the package treats one figure."""
 
     unit: Unit = BYTES
     in_baselines: bool | Literal["if predicted"] = True
-    """Only a figure that is the same on every machine can be."""
+    """Only a figure that is the same on every machine may be in baselines."""
     part_of: str | None = None
     """The figure that is the sum of this one and others."""
     explained_by: str | None = None
@@ -31,39 +31,46 @@ class Figure:
 
 
 _NEEDS_FLOPS = "flops=False switches it off."
-_NEEDS_PASS = "It takes a backward pass or a module call."
-_NEEDS_COLLECTIVE = "It takes a collective of torch.distributed."
-_NEEDS_CUDA = "It takes a CUDA device, real or simulated."
+_NEEDS_PASS = "It needs a backward pass or a module call."
+_NEEDS_COLLECTIVE = "It needs a collective of torch.distributed."
+_NEEDS_CUDA = "It needs a CUDA device, real or simulated."
 _NEEDS_REAL_RUN = "Only a block that really runs has it."
-_NEEDS_DRIVER = "It takes an NVIDIA driver, and a block that really runs."
+_NEEDS_DRIVER = "It needs an NVIDIA driver, and a block that really runs."
 
 
 @dataclass(frozen=True, repr=False)
 class Figures:
     """The figures of a `Measurement`, in the order in which they are printed."""
 
-    weights: Annotated[int, Figure(part_of="total")]
-    buffers: Annotated[int, Figure(part_of="total")]
-    gradients: Annotated[int, Figure(part_of="total")]
-    optimizer: Annotated[int | None, Figure(part_of="total")]
-    activations: Annotated[int | None, Figure(part_of="total", if_absent=_NEEDS_PASS)]
-    total: Annotated[int, Figure(in_baselines=False)]
-    peak: Annotated[int, Figure()]
-    workspace: Annotated[int | None, Figure(in_baselines=False)]
-    retained: Annotated[int, Figure()]
-    leak: Annotated[int | None, Figure(if_absent="Only measure_steps gives it.")]
-    flops: Annotated[int | None, Figure(FLOPS, if_absent=_NEEDS_FLOPS)]
-    flops_forward: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
-    flops_backward: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
-    flops_optimizer: Annotated[int | None, Figure(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
-    communication: Annotated[int | None, Figure(if_absent=_NEEDS_COLLECTIVE)]
+    weights: Annotated[int, FigureSpec(part_of="total")]
+    buffers: Annotated[int, FigureSpec(part_of="total")]
+    gradients: Annotated[int, FigureSpec(part_of="total")]
+    optimizer: Annotated[int | None, FigureSpec(part_of="total")]
+    activations: Annotated[int | None, FigureSpec(part_of="total", if_absent=_NEEDS_PASS)]
+    total: Annotated[int, FigureSpec(in_baselines=False)]
+    peak: Annotated[int, FigureSpec()]
+    workspace: Annotated[int | None, FigureSpec(in_baselines=False)]
+    retained: Annotated[int, FigureSpec()]
+    leak: Annotated[int | None, FigureSpec(if_absent="Only measure_steps gives it.")]
+    flops: Annotated[int | None, FigureSpec(FLOPS, if_absent=_NEEDS_FLOPS)]
+    flops_forward: Annotated[int | None, FigureSpec(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)]
+    flops_backward: Annotated[
+        int | None, FigureSpec(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)
+    ]
+    flops_optimizer: Annotated[
+        int | None, FigureSpec(FLOPS, part_of="flops", if_absent=_NEEDS_FLOPS)
+    ]
+    communication: Annotated[int | None, FigureSpec(if_absent=_NEEDS_COLLECTIVE)]
     # On a real GPU, it depends on what ran before.
     reserved: Annotated[
-        int | None, Figure(in_baselines="if predicted", explained_by="peak", if_absent=_NEEDS_CUDA)
+        int | None,
+        FigureSpec(in_baselines="if predicted", explained_by="peak", if_absent=_NEEDS_CUDA),
     ]
-    rss: Annotated[int | None, Figure(in_baselines=False, varies=True, if_absent=_NEEDS_REAL_RUN)]
+    rss: Annotated[
+        int | None, FigureSpec(in_baselines=False, varies=True, if_absent=_NEEDS_REAL_RUN)
+    ]
     gpu_process: Annotated[
-        int | None, Figure(in_baselines=False, varies=True, if_absent=_NEEDS_DRIVER)
+        int | None, FigureSpec(in_baselines=False, varies=True, if_absent=_NEEDS_DRIVER)
     ]
     # New figures go below, with a default of None, so that old calls of the constructor still work.
     _: KW_ONLY
@@ -74,7 +81,7 @@ class Layer:
     """One module's part of each figure that is known by layer, its children included."""
 
     class_name: str
-    settings: Mapping[str, Setting]
+    settings: Mapping[str, LayerSetting]
     calls: int
     weights: int
     buffers: int
@@ -91,7 +98,7 @@ class Layer:
 
 
 _ANNOTATIONS: dict[str, Any] = {field.name: field.type for field in fields(Figures)}
-FIGURES: dict[str, Figure] = {name: hint.__metadata__[0] for name, hint in _ANNOTATIONS.items()}
+FIGURES: dict[str, FigureSpec] = {name: hint.__metadata__[0] for name, hint in _ANNOTATIONS.items()}
 PER_LAYER = tuple(field.name for field in fields(Layer) if field.name in FIGURES)
 IN_BASELINES = tuple(name for name, figure in FIGURES.items() if figure.in_baselines)
 

@@ -1,7 +1,7 @@
 """Every note, declared once. A note tells the user why a figure may be wrong, and what to do.
 
-Codes are public, since ``--torchmem-notes`` takes them: never rename or remove one. A test checks
-that docs/notes.md lists each.
+Only ``fits`` merely informs. Codes are public, since ``--torchmem-notes`` takes them: never
+rename or remove one. A test checks that docs/notes.md lists each.
 """
 
 

@@ -31,7 +31,7 @@ class Analysis:
         self.memories: dict[str, DeviceMemory] = defaultdict(new_memory, cpu=new_memory())
         self._counts_flops = flops
         self._layers: dict[int, events.LayerSeen] = {}
-        self._named: list[int] = []
+        self._passed_in: list[int] = []
         self.calls: Counter[int] = Counter()
         self._call_sites: dict[int, events.SourceLine | None] = {}
         self._depth: Counter[Scope] = Counter()
@@ -47,7 +47,7 @@ class Analysis:
             events.StorageDied: lambda e: self.memories[e.storage.device].expire(e.storage),
             events.Holdings: self._update_holdings,
             events.LayerSeen: lambda seen: self._layers.update({seen.layer: seen}),
-            events.LayerNamed: lambda named: self._named.append(named.layer),
+            events.LayerPassedIn: lambda passed_in: self._passed_in.append(passed_in.layer),
             events.Operator: self._start_operator,
             events.BackwardNode: self._start_node,
             events.End: self._end,
@@ -84,18 +84,18 @@ class Analysis:
         self.flops.begin_step()
         self.calls = Counter()
 
-    def step(self) -> Step:
+    def step_figures(self) -> Step:
         """The figures since the step began."""
         if self._returning is not None:
             self._await_return(None)
         devices = {}
         for name in dict.fromkeys([*self.memories, *self.flops.by_device]):
             flops = self.flops.figures(name) if self._counts_flops else {}
-            devices[name] = self.memories[name].step(flops)
+            devices[name] = self.memories[name].step_figures(flops)
         return Step(devices, self.calls, self._growth)
 
-    def growth(self) -> dict[str, Attribution]:
-        return {name: memory.growth() for name, memory in self.memories.items()}
+    def tensor_growth(self) -> dict[str, Attribution]:
+        return {name: memory.tensor_growth() for name, memory in self.memories.items()}
 
     @property
     def uncounted(self) -> tuple[str, ...]:
@@ -109,9 +109,9 @@ class Analysis:
             found.append(notes.UNCOUNTED_FLOPS.format(operators=", ".join(self.uncounted)))
         return tuple(found)
 
-    def named_tree(self) -> LayerTree:
+    def tree_of_passed_in(self) -> LayerTree:
         """Only the modules that the user passed in, whatever else ran."""
-        return LayerTree(self._layers, self._named, (), {"weights": Attribution()})
+        return LayerTree(self._layers, self._passed_in, (), {"weights": Attribution()})
 
     def measurement(self, name: str, step: Step) -> Measurement:
         devices = step.devices.values()
@@ -119,7 +119,7 @@ class Analysis:
             role.value: Attribution.sum(device.attributed[role.value] for device in devices)
             for role in events.STATE_ROLES
         }
-        tree = LayerTree(self._layers, self._named, step.calls, state)
+        tree = LayerTree(self._layers, self._passed_in, step.calls, state)
         builder = MeasurementBuilder(step, tree, self._call_sites)
         return builder.build(name, self.uncounted, self.all_notes())
 

@@ -14,11 +14,11 @@ class LayerTree:
     def __init__(
         self,
         layers: Mapping[int, LayerSeen],
-        named: Iterable[int],
+        passed_in: Iterable[int],
         called: Iterable[int],
         state: Mapping[str, Attribution],
     ) -> None:
-        """``named`` are the layers that the user passed in. ``state`` is summed over devices."""
+        """``passed_in`` are the layers that the user gave. ``state`` is summed over devices."""
         self.layers = layers
         self._parents: dict[int, dict[int, None]] = defaultdict(dict)
         for layer in layers.values():
@@ -28,7 +28,7 @@ class LayerTree:
         self._ancestors: dict[int, frozenset[int]] = {}
         self._first_parent: dict[int, int] = {}
         self.names: dict[int, str] = {}
-        self._name_all(dict.fromkeys(named), called, state)
+        self._name_all(dict.fromkeys(passed_in), called, state)
 
     def charged(self, cause: Cause) -> frozenset[int]:
         """The layers whose figures include this cause."""
@@ -77,14 +77,14 @@ class LayerTree:
         return next(under_caller, self._first_parent.get(layer))
 
     def _name_all(
-        self, named: Mapping[int, None], called: Iterable[int], state: Mapping[str, Attribution]
+        self, passed_in: Mapping[int, None], called: Iterable[int], state: Mapping[str, Attribution]
     ) -> None:
         weights: Counter[int] = Counter()
         for cause, amount in state["weights"].amounts.items():
             weights.update(dict.fromkeys(self.charged(cause), amount))
         causes = (cause for attribution in state.values() for cause in attribution.amounts)
         stateful = (layer for cause in causes for layer in cause.owning_layers)
-        roots = list(self._roots([*called, *named, *stateful], named, weights))
+        roots = list(self._roots([*called, *passed_in, *stateful], passed_in, weights))
         if not roots:
             return
         main = max(roots, key=weights.__getitem__)
@@ -100,14 +100,14 @@ class LayerTree:
                     self._name_tree(root, name)
 
     def _roots(
-        self, used: Iterable[int], named: Mapping[int, None], weights: Mapping[int, int]
+        self, used: Iterable[int], passed_in: Mapping[int, None], weights: Mapping[int, int]
     ) -> Iterator[int]:
         # A wrapper that adds no weights, such as torch.compile's, does not rename the user's model.
         wrappers = {
             above
-            for layer in named
+            for layer in passed_in
             for above in self._with_ancestors(layer)
-            if above not in named and weights[above] == weights[layer]
+            if above not in passed_in and weights[above] == weights[layer]
         }
         seen = set(wrappers)
         for layer in used:

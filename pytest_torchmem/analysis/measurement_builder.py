@@ -9,7 +9,7 @@ from pytest_torchmem import notes
 from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.layer_tree import LayerTree
 from pytest_torchmem.analysis.steps import Step
-from pytest_torchmem.events import Setting, SourceLine
+from pytest_torchmem.events import LayerSetting, SourceLine
 from pytest_torchmem.figures import FIGURES, PER_LAYER, Layer, parts_of
 from pytest_torchmem.measurement import Measurement, Source
 from pytest_torchmem.notes import Note
@@ -34,7 +34,7 @@ class MeasurementBuilder:
         for device, (attributed, totals, timeline) in self.step.devices.items():
             figures: dict[str, Any] = dict.fromkeys(FIGURES) | totals
             figures |= {figure: parts.total for figure, parts in attributed.items()}
-            figures |= self.step.growth._asdict() if self.step.growth else {}
+            figures |= self.step.process_growth._asdict() if self.step.process_growth else {}
             figures["total"] = sum(figures[part] or 0 for part in parts_of("total"))
             devices[device] = Measurement(
                 name=name,
@@ -97,10 +97,12 @@ def _workspace_notes(device: str, workspace: int, peak: int) -> list[Note]:
     return [notes.LARGE_WORKSPACE.format(workspace=workspace_size, peak=peak_size)]
 
 
-def _tied_weights(weights: Attribution, names: Mapping[int, str]) -> dict[int, dict[str, Setting]]:
+def _tied_weights(
+    weights: Attribution, names: Mapping[int, str]
+) -> dict[int, dict[str, LayerSetting]]:
     """When tied weights are untied no layer grows, so only this setting can show the cause."""
     order = {layer: index for index, layer in enumerate(names)}
-    tied: dict[int, dict[str, Setting]] = {}
+    tied: dict[int, dict[str, LayerSetting]] = {}
     for cause in weights.amounts:
         sharing = sorted(filter(order.__contains__, cause.owning_layers), key=order.__getitem__)
         for layer in sharing[1:]:

@@ -29,7 +29,7 @@ class Step:
     devices: Mapping[str, DeviceStep]
     calls: Mapping[int, int]
     """By layer, in the order of their first calls."""
-    growth: ProcessGrowth | None
+    process_growth: ProcessGrowth | None
 
     @property
     def main_device(self) -> str:
@@ -95,7 +95,7 @@ def _unevenness(peaks: Sequence[int], growths: Sequence[int]) -> list[Note]:
     found = []
     if len(set(growths)) > 1 and max(growths) > 0:
         found.append(notes.UNEVEN_GROWTH.format(sizes=_extremes(growths)))
-    # A leak explains twice its size: a history that is copied as it grows is alive twice.
+    # Allow twice the leak: a history that grows by being copied exists twice for a moment.
     if max(peaks) - min(peaks) > 2 * max(0, sum(growths)):
         found.append(notes.UNEVEN_PEAKS.format(sizes=_extremes(peaks)))
     return found

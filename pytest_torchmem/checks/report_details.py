@@ -15,7 +15,7 @@ _ROWS = 20
 
 
 @dataclass(frozen=True)
-class LineShare:
+class SourceWithText:
     """A `Source` with its text, which only the process that ran the test is sure to find."""
 
     amount: int
@@ -31,7 +31,7 @@ class Breakdown(NamedTuple):
 
     layers: list[LayerShare]
     more_layers: int
-    lines: list[LineShare]
+    lines: list[SourceWithText]
     more_lines: int
 
 
@@ -91,7 +91,7 @@ def details_of(comparison: Comparison, budgets: Sequence[Budget]) -> ReportDetai
 
 def _breakdown(shares: list[LayerShare], sources: list[Source]) -> Breakdown:
     lines = [
-        LineShare(s.amount, s.count, s.operator, s.filename, s.lineno, s.text)
+        SourceWithText(s.amount, s.count, s.operator, s.filename, s.lineno, s.text)
         for s in sources[:_ROWS]
     ]
     return Breakdown(shares[:_ROWS], len(shares[_ROWS:]), lines, len(sources[_ROWS:]))

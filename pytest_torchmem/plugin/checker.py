@@ -138,7 +138,7 @@ class ItemChecker:
         if measured.unmeasured:
             own = [key for key in keys if rank_in(key.measurement) == measured.rank]
             lost = [k for k in own if recorded[k].automatic and entries.is_available(k.device)]
-            # The cause may be temporary, and hit every test. So only a run of this one prunes.
+            # The cause may be temporary, so prune only if this test was run alone, by its node id.
             runs_alone = len(self._item.session.items) == 1
             if self._options.prune and runs_alone and "::" in "".join(self._item.config.args):
                 unused += [pruning.UnusedEntry(file, key) for key in lost]

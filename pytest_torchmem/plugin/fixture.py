@@ -46,11 +46,11 @@ class TorchmemFixture:
         self, *tracked: object, name: str | None = None, flops: bool = True
     ) -> AbstractContextManager[Measurement]:
         """Measure the ``with`` block; see `pytest_torchmem.measure`."""
-        from pytest_torchmem.profilers.measure import measure_block
+        from pytest_torchmem.profilers.measure import measure_with
 
         __tracebackhide__ = True
         name = self._unique_name(name)
-        block = measure_block(self._options(), tracked, name, flops)
+        block = measure_with(self._options(), tracked, name, flops)
         self._unopened.append(name)
         return self._keep(block, name)
 
@@ -64,11 +64,13 @@ class TorchmemFixture:
         flops: bool = True,
     ) -> Measurement:
         """Measure one steady call of ``step``; see `pytest_torchmem.measure_steps`."""
-        from pytest_torchmem.profilers.measure import measure_series
+        from pytest_torchmem.profilers.measure import measure_steps_with
 
         __tracebackhide__ = True
         name = self._unique_name(name)
-        measurement = measure_series(self._options(), step, [*tracked], name, warmup, steps, flops)
+        measurement = measure_steps_with(
+            self._options(), step, [*tracked], name, warmup, steps, flops
+        )
         self._measurements.append(measurement)
         return measurement
 
@@ -87,11 +89,11 @@ class TorchmemFixture:
         name: str | None = None,
     ) -> api.GraphProfile:
         """FLOPs and memory by graph node; see `pytest_torchmem.profile_graph`."""
-        from pytest_torchmem.profilers.graph.profile import profile_call
+        from pytest_torchmem.profilers.graph.profile import profile_graph_with
 
         __tracebackhide__ = True
         name = self._unique_name(name, "graph")
-        profile = profile_call(self._options(), model, args, kwargs, name)
+        profile = profile_graph_with(self._options(), model, args, kwargs, name)
         self._measurements.append(profile.measurement)
         return profile
 

@@ -55,7 +55,7 @@ OPTIONS = pytest.StashKey[Options]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     tolerance = "how far a figure may move: '5%', '1 MiB' or '2%, flops=0' (default: 1%)"
     directory = "where baselines are kept (default: baselines, under the root directory)"
-    notes = "fail on notes or hide them by code: 'error:all, ignore:predicted'; the last match wins"
+    notes = "fail on notes or hide them by code: 'error:all, ignore:inductor'; the last match wins"
     report = "write a report, as .md, .json or .html by the suffix; may be repeated"
     group = parser.getgroup("torchmem", "memory and FLOP regressions in PyTorch code")
     for flag, text in _SWITCHES.items():

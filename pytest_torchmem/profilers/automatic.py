@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.measurement import Measurement
 from pytest_torchmem.profilers.simulate import SIMULATES
@@ -42,7 +42,7 @@ def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult
             with _error_as_reason(result):
                 recording.close()
                 _TENSORLESS.learn(analysis.position.tensor_lines())
-                measurement = analysis.measurement("step", analysis.step())
+                measurement = analysis.measurement("step", analysis.step_figures())
                 if any(device.peak or device.workspace for device in measurement.devices.values()):
                     result.measurement = measurement
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.analysis.steps import StepSeries
 from pytest_torchmem.deferred import single_use
 from pytest_torchmem.measurement import Measurement, MeasureOptions
@@ -29,7 +29,7 @@ def measure(
     ``tracked`` takes modules, optimizers, tensors and containers of them. Modules that the block
     calls and optimizers that it steps are found without being named.
     """
-    return measure_block(MeasureOptions(), tracked, name, flops)
+    return measure_with(MeasureOptions(), tracked, name, flops)
 
 
 def measure_steps(
@@ -44,17 +44,17 @@ def measure_steps(
     __tracebackhide__ = True
     to_track = list(tracked)
     del tracked
-    return measure_series(MeasureOptions(), step, to_track, name, warmup, steps, flops)
+    return measure_steps_with(MeasureOptions(), step, to_track, name, warmup, steps, flops)
 
 
-def measure_block(
+def measure_with(
     options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
 ) -> AbstractContextManager[Measurement]:
     """`measure`, with the plugin's options."""
     return _block(options, checked_name(name), _find_tracked(tracked), flops)
 
 
-def measure_series(
+def measure_steps_with(
     options: MeasureOptions,
     step: Callable[[], object],
     tracked: list[object],
@@ -67,7 +67,8 @@ def measure_series(
     __tracebackhide__ = True
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
-            f"measure_steps takes a function that runs one step first, not a {type(step).__name__}."
+            "the first argument of measure_steps must be a function that runs one step, "
+            f"not this {type(step).__name__}."
         )
     for label, count, least in (("warmup", warmup, 0), ("steps", steps, 1)):
         if type(count) is not int or count < least:
@@ -81,12 +82,12 @@ def measure_series(
             recorder.begin_step()
             step()
             recorder.end_step()
-            current = analysis.step()
+            current = analysis.step_figures()
             # Cyclic garbage is retained, but is no leak: the collector would free it.
             if any(memory.may_hold_garbage for memory in analysis.memories.values()):
                 recorder.collect_garbage()
             if index >= warmup:
-                series.add(current, analysis.growth())
+                series.add(current, analysis.tensor_growth())
             analysis.begin_step()
             if index == warmup - 1:
                 recorder.end_warmup()
@@ -109,7 +110,7 @@ def _block(
     del tracked
 
     def build() -> Measurement:
-        return with_headroom(analysis.measurement(name, analysis.step()))
+        return with_headroom(analysis.measurement(name, analysis.step_figures()))
 
     with recorder.with_result(Measurement, build) as result:
         yield result
@@ -147,8 +148,8 @@ def _find_tracked(arguments: Sequence[object]) -> list[object]:
         if not usable and any(value is not None for value in values):
             hint = f" To name the measurement, write name={argument!r}."
             raise TypeError(
-                f"cannot track a {type(argument).__name__}: pass modules, optimizers, tensors or "
-                f"containers of them.{hint if isinstance(argument, str) else ''}"
+                f"cannot track this {type(argument).__name__}: pass modules, optimizers, tensors "
+                f"or containers of them.{hint if isinstance(argument, str) else ''}"
             )
         found += usable
     return found

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pytest_torchmem.analysis.flops.rules import USER_RULES, UserRule
-from pytest_torchmem.torch_compat.dispatcher import find_operator, operator_name
+from pytest_torchmem.analysis.flops.registry import USER_RULES, UserRule
+from pytest_torchmem.torch_compat.dispatcher import find_operator, name_if_operator
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -53,7 +53,7 @@ def _identify(target: Any) -> tuple[Hashable, str]:
     # By its forward, since a tracer cannot see apply where torch implements that in C++.
     if function_class := _function_class(target):
         return inspect.unwrap(function_class.forward).__code__, function_class.__name__
-    if name := operator_name(target):
+    if name := name_if_operator(target):
         return name, name
     if isinstance(target, str):
         if "::" not in target or find_operator(target) is None:

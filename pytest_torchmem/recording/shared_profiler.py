@@ -43,7 +43,7 @@ class SharedProfiler:
         self.records_shapes = False
         self.devices = {name: device_type() for name, device_type in DEVICE_TYPES.items()}
         self.device_error: MeasurementError | None = None
-        """Why a device could not read the last chunk. The next one must start all the same."""
+        """Why a device could not read the last chunk. It is kept, so that the next still starts."""
 
     @property
     def in_use(self) -> bool:

@@ -32,13 +32,13 @@ def changed_figures(details: ReportDetails) -> list[list[str]]:
     return list(groups.values())
 
 
-def leading(rows: Sequence[_Row], most: int, size: Callable[[_Row], int]) -> list[_Row]:
+def top_rows(rows: Sequence[_Row], most: int, size: Callable[[_Row], int]) -> list[_Row]:
     """The first rows, without those that are negligible beside the very first."""
     return [row for row in rows[:most] if size(row) * _NEGLIGIBLE >= size(rows[0])]
 
 
 def layer_table(figure: str, breakdown: Breakdown, rows: int, *, compared: bool) -> Table:
-    unit, shown = unit_of(figure), leading(breakdown.layers, rows, lambda one: abs(one.change))
+    unit, shown = unit_of(figure), top_rows(breakdown.layers, rows, lambda one: abs(one.change))
     more = breakdown.more_layers + len(breakdown.layers) - len(shown)
     labelled = [(shorten(share.label, _LONGEST_CELL), share) for share in shown]
     if not compared:
@@ -53,7 +53,7 @@ def layer_table(figure: str, breakdown: Breakdown, rows: int, *, compared: bool)
 
 def line_table(figure: str, breakdown: Breakdown, rows: int) -> Table:
     cells = []
-    for line in leading(breakdown.lines, rows, lambda line: line.amount):
+    for line in top_rows(breakdown.lines, rows, lambda line: line.amount):
         operator = line.operator + (f" x{line.count}" if line.count > 1 else "")
         place = f"{short_path(line.filename)}:{line.lineno}" if line.filename else ""
         texts = (shorten(text, _LONGEST_CELL) for text in (operator, place, line.text))

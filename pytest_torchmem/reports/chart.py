@@ -11,7 +11,7 @@ _MAX_TICKS = 5
 _LINE_HEIGHT = 16
 _ROOM_FOR_PHASE_NAME = 70
 _MARGIN = 0.02  # Of the traffic, for the states before and after the step to be seen.
-_HEADROOM = 1.06
+_TOP_PADDING = 1.06
 _FARTHEST_LIMIT = 2  # Times the peak. Drawing a limit beyond it would flatten the step.
 _Value = TypeVar("_Value")
 
@@ -54,7 +54,9 @@ class Chart:
         peak = max(totals)
         named = {"budget": budget, "peak": peak, "baseline": baseline}
         amounts = {name: amount for name, amount in named.items() if amount is not None}
-        self._ceiling = _HEADROOM * max(n for n in amounts.values() if n <= _FARTHEST_LIMIT * peak)
+        self._ceiling = _TOP_PADDING * max(
+            n for n in amounts.values() if n <= _FARTHEST_LIMIT * peak
+        )
         self._timeline, self._edges = timeline, self._column_edges(timeline)
         fullest = totals.index(peak)
         self.peak_x = round((self._edges[fullest] + self._edges[fullest + 1]) / 2, 1)

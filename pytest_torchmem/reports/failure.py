@@ -9,7 +9,7 @@ from pytest_torchmem.checks.report_details import Breakdown
 from pytest_torchmem.figures import FIGURES, PER_LAYER, parts_of, unit_of
 from pytest_torchmem.measurement import source_lines
 from pytest_torchmem.notes import Note
-from pytest_torchmem.reports.breakdowns import layer_table, leading
+from pytest_torchmem.reports.breakdowns import layer_table, top_rows
 from pytest_torchmem.reports.wording import change_text
 from pytest_torchmem.text.tables import note_lines, printable, table, wrap
 from pytest_torchmem.text.units import FLOPS
@@ -114,7 +114,7 @@ def _breakdown_lines(finding: Finding, comparison: Comparison) -> list[list[str]
     grown = [one for one in layer_shares(figure, baseline, comparison.entry) if one.change > 0]
     edited = edits_between(baseline, comparison.entry).changed if baseline else {}
     sources = sources_behind(comparison.measurement.sources.get(figure, ()), grown, edited)
-    top = leading(sources, _ROWS, lambda source: source.amount)
+    top = top_rows(sources, _ROWS, lambda source: source.amount)
     title = f"largest {'operators' if unit is FLOPS else 'tensors'} behind it"
     layers = _layer_lines(figure, grown, compared=bool(baseline))
     return [layers, [title, *source_lines(top, unit)] if top else []]

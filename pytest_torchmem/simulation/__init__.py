@@ -1,4 +1,4 @@
 """Runs code on fake tensors, and reports it with the events of a real run.
 
-``simulate`` starts in `simulator`. ``profile_graph`` needs only the `fake` package.
+``simulate`` starts in `simulator`. ``profile_graph`` uses `fake` and the kernels' registry.
 """

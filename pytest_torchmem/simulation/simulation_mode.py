@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pytest_torchmem import notes
-from pytest_torchmem.analysis.flops.rules import BUILT_IN
+from pytest_torchmem.analysis.flops.registry import BUILT_IN
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.simulation.event_router import EventRouter
 from pytest_torchmem.simulation.fake import call_stack
@@ -18,7 +18,7 @@ from pytest_torchmem.simulation.values.known_values import KnownValues
 from pytest_torchmem.simulation.values.unknown_scalar import needs_data
 from pytest_torchmem.torch_compat import modes
 from pytest_torchmem.torch_compat.autograd import in_backward
-from pytest_torchmem.torch_compat.dispatcher import LIFT, READ, find_operator
+from pytest_torchmem.torch_compat.dispatcher import LIFT_FRESH, READ_SCALAR, find_operator
 from pytest_torchmem.torch_compat.tensors import is_view
 
 _SCALAR_BYTES = 8
@@ -28,10 +28,14 @@ _SCALAR_BYTES = 8
 class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
     """A `RecordingMode` that also follows known values, and imitates the GPU's kernels."""
 
-    def __init__(self, router: EventRouter, before_each: Callable[[], None]) -> None:
+    def __init__(self, router: EventRouter, before_each_operator: Callable[[], None]) -> None:
         storages = FakeStorages(router.emit_memory, router.gpu.device)
         super().__init__(router, storages, self._after_kernel)
-        self.router, self.values, self._before_each = router, KnownValues(), before_each
+        self.router, self.values, self._before_each_operator = (
+            router,
+            KnownValues(),
+            before_each_operator,
+        )
         self._on_cuda = router.gpu.is_cuda
         self.composites = {
             getattr(find_operator(name), kernel.overload): kernel
@@ -45,7 +49,7 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
         """How many operators are running."""
 
     def _dispatch(self, call: OperatorCall) -> Any:
-        self._before_each()
+        self._before_each_operator()
         if self._is_host_work(call):
             with modes.without_fake_mode():
                 return call.run()
@@ -80,7 +84,7 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
         if call.kwargs.get("pin_memory"):
             self.router.note_offloading()
             call.kwargs["pin_memory"] = False
-        if call.name == LIFT or all(map(self.fakes.is_fake, call.tensors)):
+        if call.name == LIFT_FRESH or all(map(self.fakes.is_fake, call.tensors)):
             return call
         return call.map_tensors(self.to_fake)
 
@@ -114,9 +118,9 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
 
     def _compute(self, call: OperatorCall) -> Any:
         kernel, args = kernel_of(call.name), call.args
-        if call.name == LIFT:
+        if call.name == LIFT_FRESH:
             return args[0] if self.fakes.is_fake(args[0]) else self.values.lift(args[0])
-        if call.name == READ:
+        if call.name == READ_SCALAR:
             return self._compute_from_values(call)
         if kernel.in_place_in_backward and self._would_run_in_place(call):
             for storage in self.storages.storages_of(args[:1]):
@@ -145,9 +149,9 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
     def _compute_from_values(self, call: OperatorCall) -> Any:
         if all(map(self.values.is_known, call.tensors)):
             return self.values.compute(call)
-        if call.name != READ:
+        if call.name != READ_SCALAR:
             raise needs_data(f"the result of {call.name}") from None
-        if (answer := call_stack.safe_answer()) is not None:
+        if (answer := call_stack.answer_if_irrelevant()) is not None:
             return answer
         raise needs_data("this branch" if call.args[0].dtype is torch.bool else "this number")
 

@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses, behind typed functions and constants.
 
+Private ``aten`` operators are the exception: the FLOP rules and the kernels' registry name those.
 tests/torch_compat fails on a torch that has moved or changed one of them.
 """
 

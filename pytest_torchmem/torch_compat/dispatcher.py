@@ -20,7 +20,7 @@ _COMPOSITE_KEYS = (
     _KEYS.CompositeImplicitAutograd,
 )
 
-LIFT, READ = "aten::lift_fresh", "aten::_local_scalar_dense"
+LIFT_FRESH, READ_SCALAR = "aten::lift_fresh", "aten::_local_scalar_dense"
 """What ``torch.tensor(...)`` and ``item()`` dispatch."""
 PADDING_CHECK = "aten::_nested_tensor_from_mask_left_aligned"
 """``nn.TransformerEncoder`` calls this to learn whether it may skip padded positions."""
@@ -33,7 +33,7 @@ def name_of(operator: OpOverload | HigherOrderOperator) -> str:
     return operator._schema.name
 
 
-def operator_name(target: object) -> str | None:
+def name_if_operator(target: object) -> str | None:
     """``namespace::name``, if ``target`` is an operator in any of the forms that users call."""
     if isinstance(target, torch._library.custom_ops.CustomOpDef):
         target = target._opoverload

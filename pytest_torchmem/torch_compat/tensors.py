@@ -17,7 +17,7 @@ is_view: Callable[[Tensor], bool] = Tensor._is_view
 tolist: Callable[[Tensor], Any] = _C.TensorBase.tolist
 
 
-def revive(tensor: Tensor) -> Tensor:
+def fix_weakref(tensor: Tensor) -> Tensor:
     """Older torch must be told when Python gets a tensor back through a weak reference."""
     _C.TensorBase._fix_weakref(tensor)
     return tensor

@@ -21,7 +21,7 @@ def analyse(*chunks, timeline=False):
     analysis = Analysis(flops=True, timeline=timeline)
     for chunk in chunks:
         analysis.feed(chunk)
-    return analysis.measurement("step", analysis.step())
+    return analysis.measurement("step", analysis.step_figures())
 
 
 def operator(name, *inside, arguments=None):

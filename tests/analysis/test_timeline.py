@@ -24,8 +24,8 @@ from pytest_torchmem.events import (
     Storage,
 )
 from pytest_torchmem.measurement import BANDS, MeasureOptions, timeline_of
-from pytest_torchmem.profilers.graph.profile import profile_call
-from pytest_torchmem.profilers.measure import measure_block, measure_series
+from pytest_torchmem.profilers.graph.profile import profile_graph_with
+from pytest_torchmem.profilers.measure import measure_steps_with, measure_with
 from tests.analysis.test_analysis import analyse
 
 WITH_TIMELINE = MeasureOptions(timeline=True)
@@ -121,7 +121,7 @@ def test_a_long_block_keeps_its_one_spike_in_bounded_memory():
         late, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    timeline = timeline_of(analysis.measurement("step", analysis.step()))
+    timeline = timeline_of(analysis.measurement("step", analysis.step_figures()))
     assert late < 1.5 * early
     assert len(timeline) <= MOST_BUCKETS + 1
     assert sorted(sum(moment.amounts) for moment in timeline)[-2:] == [10, 777]
@@ -144,7 +144,7 @@ def test_a_training_step_agrees_with_its_figures(warmup):
         model(batch).sum().backward()
         optimizer.step()
 
-    result = measure_series(WITH_TIMELINE, step, [batch], None, warmup, steps=1, flops=True)
+    result = measure_steps_with(WITH_TIMELINE, step, [batch], None, warmup, steps=1, flops=True)
     phases, amounts = zip(*moments(result), strict=True)
     assert list(dict.fromkeys(phases)) == ["forward", "backward", "optimizer"]
     assert max(sum(moment.values()) for moment in amounts) == result.peak
@@ -158,7 +158,7 @@ def test_a_training_step_agrees_with_its_figures(warmup):
 
 def test_without_a_backward_pass_only_the_output_is_an_activation():
     model, batch = mlp(), torch.randn(32, 64)
-    with torch.no_grad(), measure_block(WITH_TIMELINE, (), None, flops=True) as result:
+    with torch.no_grad(), measure_with(WITH_TIMELINE, (), None, flops=True) as result:
         model(batch)
     amounts = [amounts for _, amounts in moments(result)]
     assert max(moment.get("activations", 0) for moment in amounts) == 4 * 32 * 8
@@ -166,7 +166,9 @@ def test_without_a_backward_pass_only_the_output_is_an_activation():
 
 
 def test_a_graph_profile_has_one_too():
-    result = profile_call(WITH_TIMELINE, mlp(), (torch.randn(32, 64),), None, None).measurement
+    result = profile_graph_with(
+        WITH_TIMELINE, mlp(), (torch.randn(32, 64),), None, None
+    ).measurement
     assert max(sum(moment.amounts) for moment in timeline_of(result)) == result.peak > 2 * WEIGHTS
 
 

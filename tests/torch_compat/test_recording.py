@@ -10,7 +10,7 @@ from torch import nn
 
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.autograd import saved_tensor_hooks_active
-from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, operator_name, overload_of
+from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, name_if_operator, overload_of
 from pytest_torchmem.torch_compat.modules import own_buffers, own_children, own_parameters
 from pytest_torchmem.torch_compat.tensors import coo_parts, mkldnn_extent, unwrap
 from pytest_torchmem.torch_compat.traced_functions import PLAIN_CALLERS, TRACED_FUNCTIONS
@@ -77,7 +77,7 @@ def test_the_memory_behind_special_tensors():
 
 
 def test_operators_have_names_and_schemas():
-    assert operator_name(torch.ops.aten.add.Tensor) == "aten::add"
+    assert name_if_operator(torch.ops.aten.add.Tensor) == "aten::add"
     assert overload_of(torch.ops.aten.add.Tensor) == "Tensor"
     bound = bind_to_schema("aten::add", "Tensor", ["a"], {"other": "b"})
     assert bound == (("a", "b"), {"alpha": 1})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_torchmem.analysis.attribution import Attribution, Cause
-from pytest_torchmem.analysis.flops.rules import BUILT_IN, FAMILY, PRIMAL, USER_RULES, is_heavy
+from pytest_torchmem.analysis.flops.registry import BUILT_IN, FAMILY, PRIMAL, USER_RULES, is_heavy
 from pytest_torchmem.analysis.origins import Origin, ProgramPosition, SequenceMap
 from pytest_torchmem.events import Arguments, BackwardNode, Enter, Operator, Scope
 from pytest_torchmem.figures import FLOP_PARTS
@@ -45,12 +45,12 @@ class _RunningOperator:
     event: Operator
     allocations_before: int
     has_rule: bool
-    under_rule: bool
+    in_counted_operator: bool
     aborted: bool = False
-    rules_inside: list[_OperatorFlops] = field(default_factory=list)
+    flops_inside: list[_OperatorFlops] = field(default_factory=list)
     uncounted_inside: list[str] = field(default_factory=list)
     tangents_from: int | None = None
-    """Where in ``rules_inside`` its own work ends and that of forward-mode AD begins."""
+    """Where in ``flops_inside`` its own work ends and that of forward-mode AD begins."""
 
 
 class FlopCounter:
@@ -61,7 +61,7 @@ class FlopCounter:
         self._contexts = [_Context()]
         self._stack: list[_RunningOperator | _Context | None] = []
         self._open: list[_RunningOperator] = []
-        self._charges: SequenceMap[_BackwardCharge | None] = SequenceMap()
+        self._backward_charges: SequenceMap[_BackwardCharge | None] = SequenceMap()
         self.allocations = 0
         """How many there have been. An operator that adds none may not have run."""
         self._backward_passes = 0
@@ -112,7 +112,7 @@ class FlopCounter:
 
     def start_node(self, event: BackwardNode) -> None:
         muted = self._contexts[-1].muted
-        charge = self._charges.at(event.sequence)
+        charge = self._backward_charges.at(event.sequence)
         if charge is not None and not muted and charge.counted_in_pass != self._backward_passes:
             charge.counted_in_pass = self._backward_passes
             self._charge(_BACKWARD, charge.device, charge.origin, charge.flops)
@@ -126,18 +126,22 @@ class FlopCounter:
         elif name == PRIMAL and self._stack:
             around = self._stack[-1]
             if isinstance(around, _RunningOperator) and around.tangents_from is None:
-                around.tangents_from = len(around.rules_inside)
+                around.tangents_from = len(around.flops_inside)
         if event.arguments is not None and name in USER_RULES:
             self._push(self._apply_user_rule(name, event.arguments))
         elif self._contexts[-1].muted or not (name in BUILT_IN or is_heavy(name)):
             self._stack.append(None)
         else:
             outer = self._open[-1] if self._open else None
-            under_rule = outer is not None and (outer.has_rule or outer.under_rule)
-            operator = _RunningOperator(event, self.allocations, name in BUILT_IN, under_rule)
+            in_counted_operator = outer is not None and (
+                outer.has_rule or outer.in_counted_operator
+            )
+            operator = _RunningOperator(
+                event, self.allocations, name in BUILT_IN, in_counted_operator
+            )
             self._open.append(operator)
             self._stack.append(operator)
-        self._charges.record(event.sequence, self._contexts[-1].charge)
+        self._backward_charges.record(event.sequence, self._contexts[-1].charge)
 
     def end(self) -> None:
         entry = self._stack.pop()
@@ -159,26 +163,26 @@ class FlopCounter:
         origin = self._position.origin()._replace(operator=rule.target)
         self._charge(context.phase, arguments.device, origin, forward)
         if self._open:
-            self._open[-1].rules_inside.append(_OperatorFlops(rule.target, 0, arguments.device))
+            self._open[-1].flops_inside.append(_OperatorFlops(rule.target, 0, arguments.device))
         charge = None if backward is None else _BackwardCharge(backward, arguments.device, origin)
         if rule.has_node:
-            self._charges.record(self._function_sequence, charge)
+            self._backward_charges.record(self._function_sequence, charge)
         return _Context(context.phase, True, charge)
 
     def _count(self, operator: _RunningOperator) -> None:
         name = operator.event.name
-        costs, uncounted = operator.rules_inside, operator.uncounted_inside
+        costs, uncounted = operator.flops_inside, operator.uncounted_inside
         if operator.has_rule:
             costs, uncounted = self._apply_built_in(operator)
         elif not costs and (uncounted or not name.startswith("aten::") or self._ran(operator)):
             uncounted = [name]
-        if not operator.under_rule:
+        if not operator.in_counted_operator:
             for cost in costs:
                 self._charge(self._contexts[-1].phase, cost.device, None, cost.flops)
             # An operator around this one still needs to know that something in it was counted.
             costs = [cost._replace(flops=0) for cost in costs[:1]]
         if self._open:
-            self._open[-1].rules_inside += costs
+            self._open[-1].flops_inside += costs
             self._open[-1].uncounted_inside += uncounted
         else:
             self.uncounted.update(uncounted)
@@ -186,8 +190,8 @@ class FlopCounter:
     def _apply_built_in(self, operator: _RunningOperator) -> tuple[list[_OperatorFlops], list[str]]:
         """Returns what was counted, and the names of the operators that could not be."""
         name, arguments = operator.event.name, operator.event.arguments or Arguments(())
-        inside = operator.rules_inside[: operator.tangents_from]
-        tangents = sum(cost.flops for cost in operator.rules_inside[len(inside) :])
+        inside = operator.flops_inside[: operator.tangents_from]
+        tangents = sum(cost.flops for cost in operator.flops_inside[len(inside) :])
         if arguments.sparse:
             return [], [name]
         # Autocast, vmap and tensor subclasses pass a call on, and the inner one is what runs.
@@ -202,10 +206,10 @@ class FlopCounter:
                 # The shapes do not tell, as with nested tensors. The products inside might.
                 if not inside:
                     return [], [name]
-                flops = sum(cost.flops for cost in operator.rules_inside)
+                flops = sum(cost.flops for cost in operator.flops_inside)
                 return [_OperatorFlops(name, flops, arguments.device)], operator.uncounted_inside
-            # Work of the same kind inside is either this work in pieces, of which we see only
-            # this thread's, or more of it: a batch under vmap.
+            # Operators of the same family inside are either pieces of this one, of which we see
+            # only this thread's, or a batch under vmap. So the larger count is the right one.
             same_family = [cost for cost in inside if FAMILY.get(cost.operator) is FAMILY[name]]
             flops = max(flops, sum(cost.flops for cost in same_family))
         return [_OperatorFlops(name, flops + tangents, arguments.device)], []

@@ -19,7 +19,7 @@ def _per_input(flops: int) -> Rule:
 
 
 def _norm(data: Shape, weight: Shape | None, bias: Shape | None, statistics: bool = True) -> int:
-    """Centre and scale; before that a mean and a variance; after that the weight and the bias."""
+    """Per element: 2 to normalize, 3 for the statistics, and 1 each for a weight and a bias."""
     return prod(data) * (2 + 3 * statistics + (weight is not None) + (bias is not None))
 
 

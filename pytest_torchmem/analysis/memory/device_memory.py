@@ -10,6 +10,7 @@ from pytest_torchmem.analysis.steps import DeviceStep
 from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
 
 # Some of what looks like activations turns out to be state, so several moments are kept.
+# Several, since the fullest moment shrinks when some of its tensors turn out to be state.
 _ACTIVATION_CANDIDATES = 8
 
 
@@ -30,9 +31,9 @@ class DeviceMemory:
     def begin_step(self) -> None:
         """From here on, all that is alive counts as older than the block."""
         self._timeline = TimelineLiveSet(self._phase) if self._phase else None
-        self._counted = self._timeline or LiveSet()  # All that counts toward the peak.
+        self._toward_peak = self._timeline or LiveSet()  # All that counts toward the peak.
         self._state = {role: LiveSet() for role in STATE_ROLES}
-        self._unowned = LiveSet(_ACTIVATION_CANDIDATES)  # Made in this step, and not state.
+        self._new_non_state = LiveSet(_ACTIVATION_CANDIDATES)  # Made in this step, and not state.
         self._workspace = 0
         self._saw_backward = False
         self._freed_older = Attribution()
@@ -40,12 +41,12 @@ class DeviceMemory:
         for allocation in self._live.values():
             allocation.is_new = False
             if allocation.holders:
-                self._counted.add(allocation)
+                self._toward_peak.add(allocation)
             if allocation.role is not None:
                 self._state[allocation.role].add(allocation)
-        for live_set in (self._counted, *self._state.values()):
+        for live_set in (self._toward_peak, *self._state.values()):
             live_set.mark()
-        self._peak_with_workspace = self._counted.size + self._overhead
+        self._peak_with_workspace = self._toward_peak.size + self._overhead
         self._most_reserved = self._reserved
         self._communication: int | None = None
 
@@ -66,9 +67,9 @@ class DeviceMemory:
         if is_workspace:
             self._workspace += size
         else:
-            self._unowned.add(allocation)
-            self._counted.add(allocation)
-            self._counted.mark()
+            self._new_non_state.add(allocation)
+            self._toward_peak.add(allocation)
+            self._toward_peak.mark()
         self._update_peak_with_workspace()
 
     def free(self, address: int) -> int:
@@ -79,8 +80,8 @@ class DeviceMemory:
         self.net_allocated -= allocation.size
         if allocation.is_workspace:
             self._workspace -= allocation.size
-        self._counted.remove(allocation)
-        live_set = self._unowned if allocation.role is None else self._state[allocation.role]
+        self._toward_peak.remove(allocation)
+        live_set = self._new_non_state if allocation.role is None else self._state[allocation.role]
         live_set.remove(allocation)
         if not allocation.is_new:
             self._freed_older.add(Cause(allocation.origin, allocation.owners), -allocation.size, -1)
@@ -112,23 +113,23 @@ class DeviceMemory:
     def backward_starts(self) -> None:
         if not self._saw_backward:
             self._saw_backward = True
-            self._unowned.forget_candidates()
-        self._unowned.mark()
+            self._new_non_state.forget_candidates()
+        self._new_non_state.mark()
         if self._timeline:
             self._timeline.backward_starts()
 
     def module_returns(self) -> None:
         if not self._saw_backward:
-            self._unowned.mark()
+            self._new_non_state.mark()
         if self._timeline:
             self._timeline.module_returns()
 
-    def step(self, flops: Mapping[str, Attribution]) -> DeviceStep:
+    def step_figures(self, flops: Mapping[str, Attribution]) -> DeviceStep:
         """The device's figures since the step began."""
         live_sets = {role.value: live_set for role, live_set in self._state.items()}
-        live_sets |= {"activations": self._unowned, "peak": self._counted}
+        live_sets |= {"activations": self._new_non_state, "peak": self._toward_peak}
         fullest = {name: live_set.fullest() for name, live_set in live_sets.items()}
-        fullest["retained"] = self._unowned.members()
+        fullest["retained"] = self._new_non_state.members()
         attributed = {name: _attribute(live) for name, live in fullest.items() if live is not None}
         totals = {
             "workspace": self._peak_with_workspace - attributed["peak"].total,
@@ -138,7 +139,7 @@ class DeviceMemory:
         timeline = self._timeline.points_by_band() if self._timeline else ()
         return DeviceStep({**attributed, **flops}, totals, timeline)
 
-    def growth(self) -> Attribution:
+    def tensor_growth(self) -> Attribution:
         """What this step has allocated and not freed, less what it has freed of older memory."""
         made = _attribute(allocation for allocation in self._live.values() if allocation.is_new)
         return Attribution.sum([made, self._freed_older])
@@ -147,10 +148,10 @@ class DeviceMemory:
     def may_hold_garbage(self) -> bool:
         released = sum(n for cause, n in self._freed_older.amounts.items() if not cause.owners)
         # State can be garbage too: a model or an optimizer that the step made and dropped.
-        return self._unowned.size + released > 0 or self.net_allocated > self._net_at_start
+        return self._new_non_state.size + released > 0 or self.net_allocated > self._net_at_start
 
     def _update_peak_with_workspace(self) -> None:
-        allocated = self._counted.size + self._workspace + self._overhead
+        allocated = self._toward_peak.size + self._workspace + self._overhead
         self._peak_with_workspace = max(self._peak_with_workspace, allocated)
 
     def _allocation_of(self, storage: Storage) -> Allocation:
@@ -161,19 +162,19 @@ class DeviceMemory:
     def _update_role(self, allocation: Allocation) -> None:
         held_as = {holder.role for holder in allocation.holders}
         role = next((role for role in STATE_ROLES if role in held_as), None)
-        if allocation.holders and allocation not in self._counted:
+        if allocation.holders and allocation not in self._toward_peak:
             # Older than the step, so it has been there since the start.
-            self._counted.backdate(allocation)
+            self._toward_peak.backdate(allocation)
             self._peak_with_workspace += allocation.size
         if role is not allocation.role:
             if allocation.role is None:
-                # Only the next `Holdings` tells us of a role, which it has had all along.
-                self._unowned.retract(allocation)
+                # Roles are learnt late. It was state from the start, and so never an activation.
+                self._new_non_state.retract(allocation)
             else:
                 self._state[allocation.role].remove(allocation)
             if role is None:
                 if allocation.is_new:
-                    self._unowned.add(allocation)
+                    self._new_non_state.add(allocation)
             elif allocation.is_new or allocation.owners:
                 self._state[role].add(allocation)
             else:

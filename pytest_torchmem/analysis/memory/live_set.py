@@ -9,7 +9,7 @@ from pytest_torchmem.events import Holder, Role
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One block of memory, from its allocation to its free."""
+    """One allocation, until it is freed."""
 
     size: int
     origin: Origin | None

@@ -1,8 +1,8 @@
 """Memory over a step, by band, in a bounded number of points.
 
 Its axis is traffic: the bytes allocated and freed so far. Unlike time, that is the same on every
-run; unlike a count of events, it gives no room to an optimizer's thousands of scalars. Each bucket
-of the axis keeps only its fullest moment, and the buckets double in length as the step goes on.
+run, and an optimizer's thousands of scalars take up almost none of it. Each bucket of the axis
+keeps only its fullest moment, and the buckets double in length as the step goes on.
 """
 
 from bisect import bisect_left

@@ -10,7 +10,7 @@ from torch import nn
 
 from pytest_torchmem import notes
 from pytest_torchmem.deferred import Deferred, complete, is_complete, pending, single_use
-from pytest_torchmem.events import Setting
+from pytest_torchmem.events import LayerSetting
 from pytest_torchmem.notes import Note
 from pytest_torchmem.profilers.activations.copier import FirstStep, LayerCopier
 from pytest_torchmem.profilers.patterns import Patterns, matches, parse_patterns, select_layers
@@ -31,7 +31,7 @@ class ActivationCapture(Deferred):
     """Copies from each layer's first call, named like ``"fc1.in.0"`` and ``"fc1.out.0"``."""
 
     tensors: Mapping[str, torch.Tensor]
-    settings: Mapping[str, Mapping[str, Setting]]
+    settings: Mapping[str, Mapping[str, LayerSetting]]
     notes: tuple[Note, ...]
 
     def largest(self, count: int | None = _ROWS_IN_STR) -> list[tuple[str, int]]:
@@ -84,7 +84,7 @@ def capture_activations(
     refuse_in_simulation("capture_activations")
     if not (models := _models_in(model)):
         raise TypeError(
-            f"a {type(model).__name__} is no nn.Module, and holds none. Pass the model."
+            f"this {type(model).__name__} is not an nn.Module, and holds none. Pass the model."
         )
     seen: set[nn.Module] = set()  # A shared layer keeps its first name.
     layers = dict(pair for name in models for pair in models[name].named_modules(seen, name))

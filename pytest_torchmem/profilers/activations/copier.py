@@ -6,7 +6,7 @@ from types import FrameType
 import torch
 from torch import nn
 
-from pytest_torchmem.events import Setting
+from pytest_torchmem.events import LayerSetting
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing.frame_locals import call_arguments, first_argument
 from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, OnReturn
@@ -55,7 +55,7 @@ class LayerCopier:
         self._stopped = False
         self._called: set[str] = set()
         self.tensors: dict[str, torch.Tensor] = {}
-        self.settings: dict[str, dict[str, Setting]] = {}
+        self.settings: dict[str, dict[str, LayerSetting]] = {}
 
     @property
     def is_full(self) -> bool:

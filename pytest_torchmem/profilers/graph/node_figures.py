@@ -9,7 +9,7 @@ from torch import fx
 
 from pytest_torchmem import events
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.flops.rules import USER_RULES
+from pytest_torchmem.analysis.flops.registry import USER_RULES
 from pytest_torchmem.analysis.origins import SequenceMap
 from pytest_torchmem.events import Event, Scope, SourceLine
 from pytest_torchmem.profilers.graph.interpreter import module_stack
@@ -96,7 +96,7 @@ def _flops(recorded: Sequence[Event], starts: Mapping[int, int]) -> dict[str, Co
             relabelled.append(event)
     analysis = Analysis(flops=True)
     analysis.feed(relabelled)
-    sources = analysis.measurement("nodes", analysis.step()).sources
+    sources = analysis.measurement("nodes", analysis.step_figures()).sources
     columns: dict[str, Counter[int]] = {"flops_forward": Counter(), "flops_backward": Counter()}
     for figure, column in columns.items():
         for source in sources[figure]:

@@ -46,10 +46,10 @@ def profile_graph(
     It runs on tensors without data, so the model may be of any size, and is left as it was.
     Backward runs from all outputs that need a gradient.
     """
-    return profile_call(MeasureOptions(), model, args, kwargs, name)
+    return profile_graph_with(MeasureOptions(), model, args, kwargs, name)
 
 
-def profile_call(
+def profile_graph_with(
     options: MeasureOptions,
     model: nn.Module,
     args: tuple[object, ...],
@@ -138,7 +138,7 @@ def _is_forward(frame: FrameType) -> bool:
 def _measurement(name: str, run: GraphRecorder, analysis: Analysis) -> Measurement:
     """The totals and layers, with ``None`` for the figures that this run cannot know."""
     analysis.feed(run.log.events)
-    measured = analysis.measurement(name, analysis.step())
+    measured = analysis.measurement(name, analysis.step_figures())
     layers = {path: replace(layer, **_NO_OPTIMIZER) for path, layer in measured.layers.items()}
     own = replace(measured, layers=layers, devices={}, workspace=None, **_NO_OPTIMIZER)
     return replace(own, devices={own.device: own})

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.flops.elementwise import elementwise_flops
-from pytest_torchmem.analysis.flops.rules import USER_RULES
+from pytest_torchmem.analysis.flops.registry import USER_RULES
 from pytest_torchmem.events import Enter, Operator, Scope, Storage
 from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.recording.recorder import Recorder

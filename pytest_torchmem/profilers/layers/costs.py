@@ -53,7 +53,7 @@ class LayerCosts:
 
     def rows(self, chosen: set[str] | None) -> tuple[dict[str, ProfileRow], ProfileRow, ProfileRow]:
         """A row for each chosen layer, one for all that is outside them, and the total."""
-        tree, calls = self._analysis.named_tree(), self._analysis.calls
+        tree, calls = self._analysis.tree_of_passed_in(), self._analysis.calls
         names = {n: name for n, name in tree.names.items() if chosen is None or name in chosen}
         own: dict[int | None, list[CostTree]] = defaultdict(list)
         totals: dict[int, list[int]] = defaultdict(no_amounts)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.deferred import Deferred, is_complete, single_use
 from pytest_torchmem.notes import Note
 from pytest_torchmem.profilers.layers.costs import LayerCosts

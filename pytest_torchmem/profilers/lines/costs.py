@@ -61,7 +61,7 @@ class LineCosts:
         return None
 
     def sequential(self) -> tuple[LineChange, ...]:
-        # A caller's line gets a second row only if its rest did something.
+        # A caller's line gets a second row only if memory changed after the call returned.
         samples = [
             before
             for before, after in pairwise(self._samples)

@@ -44,7 +44,7 @@ class LineSampler:
         self._emit(LineSample(line, PROFILER.rss(), process, total, resumed))
 
     def _release_free_memory(self) -> None:
-        """Otherwise rss would show neither a free nor its reuse. Capped at half of the run time."""
+        """Returns freed pages to the system, for rss to show it. It gets half the time at most."""
         now = perf_counter()
         if self._spent_releasing < _GRACE_SECONDS + (now - self._started) / 2:
             release_free_memory()

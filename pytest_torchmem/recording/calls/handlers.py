@@ -20,7 +20,7 @@ from pytest_torchmem.recording.tracking import optimizers
 from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
 from pytest_torchmem.torch_compat.autograd import in_backward
-from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, operator_name, overload_of
+from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, name_if_operator, overload_of
 from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
@@ -179,7 +179,7 @@ class CallHandlers:
         if not self._user_rules:
             return None
         target = frame_locals.first_argument(frame)
-        name = operator_name(target)
+        name = name_if_operator(target)
         if name is None or name not in self._user_rules:
             return None
         positional, keywords = frame_locals.call_arguments(frame)

@@ -12,7 +12,7 @@ DEVICE_TYPES: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
 
 
 @cache
-def device_name(device: torch.device) -> str:
+def supported_name(device: torch.device) -> str:
     """Refuses a device whose figures would be missing, since a 0 passes every budget."""
     if device.type not in (*DEVICE_TYPES, "meta"):
         raise MeasurementError(

@@ -71,7 +71,7 @@ class Collectives:
             self._emit(BytesSent(device, sum(tensor.nbytes for tensor in inputs)))
 
     def _on_coalesced(self, frame: FrameType) -> OnReturn:
-        """C++ makes a flat copy, sends it and drops it, with no moment to wait for gloo between."""
+        """A flat copy is made, sent and freed inside C++, where we cannot wait for gloo."""
         self._emit(Operator(_COALESCED))
         return lambda value: self._emit(End())
 

@@ -19,7 +19,7 @@ from pytest_torchmem.recording.tracing.tracer import OnReturn
 from pytest_torchmem.recording.tracking.containers import tensors_in
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
 from pytest_torchmem.torch_compat import distributed
-from pytest_torchmem.torch_compat.dispatcher import operator_name
+from pytest_torchmem.torch_compat.dispatcher import name_if_operator
 from pytest_torchmem.torch_compat.modes import never_compile
 from pytest_torchmem.torch_compat.tensors import unwrap
 
@@ -69,7 +69,7 @@ class GlooThreads:
         """
         if not in_process_group():
             return None
-        name = operator_name(first_argument(frame)) or ""
+        name = name_if_operator(first_argument(frame)) or ""
         if name == distributed.FUNCTIONAL_WAIT:
             awaited = [storage.data_ptr() for storage in _storages(call_arguments(frame))]
             return lambda value: self._drop_inputs(awaited)

@@ -12,7 +12,7 @@ from pytest_torchmem import events, notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import End, Event, Operator, Timestamp
 from pytest_torchmem.notes import Note
-from pytest_torchmem.recording.devices.supported import device_name
+from pytest_torchmem.recording.devices.supported import supported_name
 from pytest_torchmem.recording.distributed.collectives import Collectives, with_buffers_as_workspace
 from pytest_torchmem.recording.profiler.operator_reader import OperatorReader
 from pytest_torchmem.recording.shared_profiler import EXCLUDED, PROFILER
@@ -93,7 +93,7 @@ class EventReader:
     ) -> None:
         """The hottest loop that we have. Each read of an item's attribute is a call into C++."""
         flat_events = cache(lambda: {flat.correlation_id(): flat for flat in results.events()})
-        times, by_name, append = self._times, self._operators.by_name_only, chunk.append
+        times, by_name, append = self._times, self._operators.without_arguments, chunk.append
         kernels = profiler.kernel_times(results) if times else Counter()
         devices, open_by_name = PROFILER.devices, 0
         # Our events wait here too, behind an item's children. An Operator stands for its own end.
@@ -118,7 +118,7 @@ class EventReader:
                 if device := devices.get(_type_of(fields.device)):
                     chunk += device.events_of(item, fields)
                 elif fields.alloc_size > 0:  # A free may be of an earlier test's tensor.
-                    device_name(fields.device)  # Raises.
+                    supported_name(fields.device)  # Raises.
                 continue
             if name.startswith(_MARKER):
                 if times:

@@ -9,13 +9,15 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.events import Arguments, BackwardNode, Event, Operator
-from pytest_torchmem.recording.devices.supported import device_name
+from pytest_torchmem.recording.devices.supported import supported_name
 from pytest_torchmem.recording.distributed.collectives import NAMESPACE, Collectives
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.dispatcher import bind_to_schema
 from pytest_torchmem.torch_compat.profiler import FlatEvent, ProfilerEvent, TensorMetadata
 from pytest_torchmem.torch_compat.tensors import DENSE_LAYOUTS
 
+_reads_lists = cache(re.compile("conv|rnn_backward").search)
+"""Whether an operator's FLOP rule reads an argument that is a list of numbers."""
 _is_compressed = cache(re.compile(r"sparse_(csr|csc|bsr|bsc|compressed)").search)
 
 
@@ -32,9 +34,9 @@ class OperatorReader:
         self._needs_shapes = cache(needs_shapes or (lambda name: False))
         self._user_rules = user_rules
         self._collectives = collectives
-        self.by_name_only = cache(self._by_name_only)
+        self.without_arguments = cache(self._without_arguments)
 
-    def _by_name_only(self, name: str) -> Operator | None:
+    def _without_arguments(self, name: str) -> Operator | None:
         """The event for a built-in operator whose arguments are not needed, otherwise ``None``."""
         if name.startswith("aten::") and not (self._needs_shapes(name) or _is_compressed(name)):
             return Operator(name)
@@ -58,7 +60,7 @@ class OperatorReader:
         if self._needs_shapes(name):
             values = fields.inputs
             # The tree leaves out lists of numbers. Fetching them costs, so only where they count.
-            if "conv" in name or "rnn_backward" in name or name in self._user_rules:
+            if _reads_lists(name) or name in self._user_rules:
                 lists = flat_events()[item.correlation_id].concrete_inputs()
                 values = [b if a is None else a for a, b in zip(values, lists, strict=True)]
             arguments = self._arguments(name, item.overload_name, values)
@@ -73,7 +75,7 @@ class OperatorReader:
         keywords: dict[str, Any] = {}
         if name in self._user_rules:
             positional, keywords = bind_to_schema(name, overload or "default", positional, {})
-        device = device_name(tensors[0].device) if tensors else "cpu"
+        device = supported_name(tensors[0].device) if tensors else "cpu"
         in_place = name.endswith(("_", "_inplace")) or "out" in overload
         return Arguments(
             positional,

@@ -109,7 +109,9 @@ class Tracer:
         if error is not None:
             raise MeasurementError(f"the block could not be recorded: {error!r}") from error
 
-    def forward(self, previous: _TraceFunction, frame: FrameType, event: str, arg: Any) -> Any:
+    def call_previous(
+        self, previous: _TraceFunction, frame: FrameType, event: str, arg: Any
+    ) -> Any:
         before = sys.gettrace()
         result = previous(frame, event, arg)
         # Coverage's C tracer installs itself again whenever it is called.
@@ -120,7 +122,9 @@ class Tracer:
 
     @never_compile
     def _trace_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        previous = None if self.previous is None else self.forward(self.previous, frame, event, arg)
+        previous = (
+            None if self.previous is None else self.call_previous(self.previous, frame, event, arg)
+        )
         if self.active and not self._compiling:
             try:
                 if handlers := (self._cache.get(id(frame.f_code)) or self._look_up(frame))[0]:
@@ -177,7 +181,7 @@ class _FrameTracer:
     def __call__(self, frame: FrameType, event: str, arg: Any) -> Any:
         tracer, handlers = self.tracer, self._handlers
         if self.previous is not None and (event != "line" or self.previous_lines):
-            self.previous = tracer.forward(self.previous, frame, event, arg) or self.previous
+            self.previous = tracer.call_previous(self.previous, frame, event, arg) or self.previous
         if tracer.active:
             try:
                 if event == "line" and handlers.on_line:

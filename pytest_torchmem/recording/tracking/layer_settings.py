@@ -6,7 +6,7 @@ import os
 import torch
 from torch import nn
 
-from pytest_torchmem.events import Setting
+from pytest_torchmem.events import LayerSetting
 from pytest_torchmem.torch_compat.modules import own_parameters
 
 _LONGEST_TEXT = 40
@@ -15,7 +15,7 @@ _LONGEST_TUPLE = 6
 
 def settings_of(
     module: nn.Module, parameters: list[torch.Tensor] | None = None
-) -> dict[str, Setting]:
+) -> dict[str, LayerSetting]:
     settings = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in vars(module).items()

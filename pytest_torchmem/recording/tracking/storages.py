@@ -8,7 +8,7 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.events import Emit, Storage, StorageDied
-from pytest_torchmem.recording.devices.supported import device_name
+from pytest_torchmem.recording.devices.supported import supported_name
 from pytest_torchmem.torch_compat.modes import never_compile
 from pytest_torchmem.torch_compat.tensors import coo_parts, mkldnn_extent, subclass_parts, unwrap
 
@@ -60,7 +60,7 @@ class StorageTracker:
 
     def _storage_of(self, tensor: torch.Tensor) -> Storage | None:
         owner: torch.Tensor | torch.UntypedStorage
-        device_name(tensor.device)
+        supported_name(tensor.device)
         try:
             if tensor.is_mkldnn:
                 owner, (address, size) = tensor, mkldnn_extent(tensor)

@@ -22,7 +22,7 @@ from pytest_torchmem.recording.tracking.layer_settings import settings_of
 from pytest_torchmem.recording.tracking.storages import StorageTracker
 from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.torch_compat.modules import own_buffers, own_children
-from pytest_torchmem.torch_compat.tensors import revive, unwrap
+from pytest_torchmem.torch_compat.tensors import fix_weakref, unwrap
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class Owner:
 
     def live_parameters(self) -> list[torch.Tensor]:
         found = (reference() for reference in self.parameters)
-        return [revive(tensor) for tensor in found if tensor is not None]
+        return [fix_weakref(tensor) for tensor in found if tensor is not None]
 
 
 class TrackedTensors:
@@ -71,12 +71,12 @@ class TrackedTensors:
                 if isinstance(value, torch.Tensor):
                     tensors.append(value)
                 elif isinstance(value, nn.Module):
-                    self._layer_events.append(events.LayerNamed(self._scan_tree(value).number))
+                    self._layer_events.append(events.LayerPassedIn(self._scan_tree(value).number))
                 else:
                     self._scan_optimizer(self._owner_of(value))
             owner = Owner(next(self._numbers), lambda: None)
             self._hold_weights(owner, [t for t in tensors if isinstance(t, nn.Parameter)])
-            self._hold(Holder(owner.number, Role.OTHER, None), [*tensors, *_gradients(tensors)])
+            self._hold(Holder(owner.number, Role.TRACKED, None), [*tensors, *_gradients(tensors)])
 
     def update_module(self, module: nn.Module) -> Owner:
         with self._emitting_changes():
@@ -191,7 +191,7 @@ class TrackedTensors:
         changed = not computed and self._hold_weights(owner, parameters)
         buffers = own_buffers(module)
         self._hold(Holder(owner.number, Role.BUFFERS, owner.layer), buffers)
-        self._hold(Holder(owner.number, Role.OTHER, owner.layer), gathered)
+        self._hold(Holder(owner.number, Role.TRACKED, owner.layer), gathered)
         if changed or children != owner.children:
             owner.children = children
             is_scripted = isinstance(module, torch.jit.ScriptModule)
@@ -232,7 +232,7 @@ class TrackedTensors:
         for holder, tensors in state.items():
             self._hold(holder, tensors)
         self._hold_weights(owner, unowned if owner.is_classified and not masters else [])
-        self._hold(Holder(owner.number, Role.OTHER, None), [*unowned, *_gradients(unowned)])
+        self._hold(Holder(owner.number, Role.TRACKED, None), [*unowned, *_gradients(unowned)])
 
     def _are_master_copies(self, unowned: list[torch.Tensor]) -> bool:
         stepped = {

@@ -12,7 +12,7 @@ from pytest_torchmem.text.tables import short_path
 from pytest_torchmem.torch_compat import traced_functions
 
 
-def safe_answer() -> bool | None:
+def answer_if_irrelevant() -> bool | None:
     """What to tell the code that reads an unknown value; ``None`` if the value matters."""
     answers = traced_functions.SAFE_ANSWERS
     places = ((module_name(frame), frame.f_code.co_name) for frame in _stack())

@@ -9,20 +9,26 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_torchmem import notes
-from pytest_torchmem.analysis.flops.rules import BUILT_IN, USER_RULES, needs_shapes
+from pytest_torchmem.analysis.flops.registry import BUILT_IN, USER_RULES, needs_shapes
 from pytest_torchmem.events import Abort, Arguments, BytesSent, End, Operator, Storage
 from pytest_torchmem.recording.distributed.collectives import is_input, sends
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES, size_of
-from pytest_torchmem.simulation.fake.call_stack import safe_answer
+from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant
 from pytest_torchmem.simulation.fake.event_log import EventLog
 from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
 from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.kernels.registry import kernel_of
 from pytest_torchmem.torch_compat import dispatcher
 from pytest_torchmem.torch_compat.autograd import latest_sequence
-from pytest_torchmem.torch_compat.dispatcher import LIFT, READ, OpOverload, is_composite, name_of
+from pytest_torchmem.torch_compat.dispatcher import (
+    LIFT_FRESH,
+    READ_SCALAR,
+    OpOverload,
+    is_composite,
+    name_of,
+)
 from pytest_torchmem.torch_compat.distributed import COLLECTIVE_NAMESPACES, load_fake_collective
 from pytest_torchmem.torch_compat.modes import DispatchMode, FakeTensor, device_of
 from pytest_torchmem.torch_compat.tensors import map_tensors
@@ -119,7 +125,7 @@ class RecordingMode(DispatchMode):
         if call.kwargs.get("device") is not None:
             call.kwargs["device"] = HOST
         # torch.tensor(...) hands over real values, which a small fake tensor remembers.
-        keeps_values = call.name == LIFT and not call.args[0].is_meta
+        keeps_values = call.name == LIFT_FRESH and not call.args[0].is_meta
         if keeps_values or all(map(self.fakes.is_fake, call.tensors)):
             return call
         return call.map_tensors(self.fakes.of)
@@ -168,7 +174,7 @@ class RecordingMode(DispatchMode):
         return result
 
     def _compute(self, call: OperatorCall) -> Any:
-        if call.name == READ and (answer := safe_answer()) is not None:
+        if call.name == READ_SCALAR and (answer := answer_if_irrelevant()) is not None:
             return answer
         return call.run()
 
@@ -193,7 +199,7 @@ class RecordingMode(DispatchMode):
         return sequence
 
     def _arguments(self, call: OperatorCall) -> Arguments:
-        """A call that gets this far is no checkpoint's replay: it has run, even with no output."""
+        """A checkpoint's replays never get here, so this call ran even if it allocated nothing."""
         if not needs_shapes(call.name):
             return _NO_ARGUMENTS
         args, kwargs = call.args, call.kwargs

@@ -39,7 +39,7 @@ class Kernel:
     cuda_copies: Sizes | None = None
     """Takes the place of ``copies``."""
     uses_cublas: bool = False
-    reads_half: bool = False
+    widens_in_kernel: bool = False
     """Despite ``casts_input``, it needs no copy to get an fp32 result from half precision."""
     autocast: Literal["fp32", "lower", "fp16", "fp32_result", "widest", "error"] = "fp32"
     """Its policy in ATen/autocast_mode.h. The dispatcher says whether it has one at all."""
@@ -49,14 +49,14 @@ class Kernel:
     """The dense copies that the kernel makes of its inputs."""
     casts_input: bool = False
     """It copies its input to the dtype of its result."""
-    sums_terms: bool = False
+    allocates_unreduced: bool = False
     """A loss that allocates all its terms before it reduces them."""
     shrinks_result: bool = False
     """It allocates a result as large as its input and shrinks that, which frees nothing."""
     decomposes: bool = False
     """A dispatch mode gets it whole, but the operators inside it are what counts."""
     adds_in_place: bool = False
-    """Its parts add a bias or a mask in place, unless a dispatch mode is on."""
+    """Its decomposition adds a bias or a mask in place, but not under a dispatch mode."""
     in_place_in_backward: bool = False
     """Where autograd calls it, a run without a dispatch mode calls its in-place variant."""
     note: Note | None = None
@@ -64,10 +64,12 @@ class Kernel:
     def copy_sizes(self, args: Sequence[Any], result: Tensor, *, on_cuda: bool) -> list[int]:
         if self.casts_input and args[0].dtype != result.dtype:
             is_half = args[0].dtype in (torch.float16, torch.bfloat16)
-            is_free = on_cuda and self.reads_half and is_half and result.dtype is torch.float32
+            is_free = (
+                on_cuda and self.widens_in_kernel and is_half and result.dtype is torch.float32
+            )
             return [] if is_free else [args[0].numel() * result.element_size()]
         return ((on_cuda and self.cuda_copies) or self.copies)(*args)
 
     def workspace_sizes(self, args: Sequence[Any], result: Tensor, *, on_cuda: bool) -> list[int]:
-        terms = [size_of(args[0])] if self.sums_terms and not result.dim() else []
+        terms = [size_of(args[0])] if self.allocates_unreduced and not result.dim() else []
         return terms + (self.workspace(*args) if on_cuda else [])

@@ -9,17 +9,21 @@ from torch import Tensor, nn
 
 from pytest_torchmem import notes
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.fake.call_stack import safe_answer
+from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.simulation_mode import SimulationMode
-from pytest_torchmem.simulation.values.unknown_scalar import DUMMY_VALUE, UnknownScalar, needs_data
+from pytest_torchmem.simulation.values.unknown_scalar import (
+    MADE_UP_NUMBER,
+    UnknownScalar,
+    needs_data,
+)
 from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor, without_dispatch_modes
 from pytest_torchmem.torch_compat.tensors import swap, tolist
 
 _Method = Callable[..., Any]
-_NO_LAZY_LAYERS = "lazy layers cannot be simulated. Use the layer that takes its sizes."
+_NO_LAZY_LAYERS = "lazy layers cannot be simulated. Use nn.Linear for nn.LazyLinear, and so on."
 
 
 class TensorMethods:
@@ -82,7 +86,7 @@ class TensorMethods:
         return original(tensor, *args, **kwargs)
 
     def _note_offloading(self, tensor: Tensor) -> None:
-        """Only the word "cpu" is a sure sign: every tensor's ``device`` names the host too."""
+        """Only for ``.cpu()`` and the string "cpu": every fake tensor's ``device`` is the CPU."""
         if tensor.numel() > 1 and not _is_real(tensor):
             self._router.note_offloading()
 
@@ -123,12 +127,16 @@ class TensorMethods:
     def _item(self, original: _Method, tensor: Tensor) -> Any:
         if self._is_known(tensor) or tensor.numel() != 1 or tensor.dtype is torch.bool:
             return original(tensor)
-        return UnknownScalar(DUMMY_VALUE) if (answer := safe_answer()) is None else int(answer)
+        return (
+            UnknownScalar(MADE_UP_NUMBER)
+            if (answer := answer_if_irrelevant()) is None
+            else int(answer)
+        )
 
     def _tolist(self, original: _Method, tensor: Tensor) -> Any:
         if self._is_known(tensor):
             return self._read(tensor, tolist)
-        nested: Any = UnknownScalar(DUMMY_VALUE)
+        nested: Any = UnknownScalar(MADE_UP_NUMBER)
         for length in reversed(tensor.shape):
             nested = [nested] * length
         return nested
@@ -140,13 +148,13 @@ class TensorMethods:
             raise needs_data("this array")
         self._router.emit(notes.MADE_UP_VALUE)
         with without_dispatch_modes():
-            return torch.full(tensor.shape, DUMMY_VALUE, device="cpu").numpy()
+            return torch.full(tensor.shape, MADE_UP_NUMBER, device="cpu").numpy()
 
     def _float(self, original: _Method, tensor: Tensor) -> float:
         if isinstance(value := tensor.item(), UnknownScalar):
             # Python demands a plain float here, and that cannot raise when it is compared.
             self._router.emit(notes.MADE_UP_VALUE)
-            return DUMMY_VALUE
+            return MADE_UP_NUMBER
         return float(value)
 
     def _format(self, original: _Method, tensor: Tensor, specification: str) -> Any:

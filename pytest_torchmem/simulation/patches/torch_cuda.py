@@ -14,7 +14,7 @@ from pytest_torchmem.recording.tracing.frames import module_name
 from pytest_torchmem.simulation.event_router import EventRouter
 from pytest_torchmem.simulation.fake import call_stack
 from pytest_torchmem.simulation.patches.patcher import Patcher
-from pytest_torchmem.simulation.values.unknown_scalar import DUMMY_VALUE
+from pytest_torchmem.simulation.values.unknown_scalar import MADE_UP_NUMBER
 
 _AMP_MODULES = ("torch.amp.", "torch.cuda.amp.")
 
@@ -23,7 +23,7 @@ class _FinishedStream:
     """A stream or an event, on a GPU where everything has always finished."""
 
     def __getattr__(self, name: str) -> Callable[..., object]:
-        return lambda *args, **kwargs: DUMMY_VALUE if name == "elapsed_time" else self
+        return lambda *args, **kwargs: MADE_UP_NUMBER if name == "elapsed_time" else self
 
 
 def install(patcher: Patcher, router: EventRouter) -> None:

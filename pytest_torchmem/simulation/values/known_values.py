@@ -147,6 +147,6 @@ def _is_repeatable(call: OperatorCall, results: list[torch.Tensor]) -> bool:
     name = call.name
     if not name.startswith("aten::") or "empty" in name or not all(map(_is_small, results)):
         return False
-    # One draw is a coin toss, as for dropping a layer. More are data.
+    # A single random number is computed, as for LayerDrop. Larger random tensors stay unknown.
     is_coin_toss = name == "aten::rand" and results[0].numel() == 1
     return is_coin_toss or torch.Tag.nondeterministic_seeded not in call.operator.tags

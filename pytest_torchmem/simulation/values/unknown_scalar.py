@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.simulation.fake.call_stack import describe_line, running_line
 
-DUMMY_VALUE = 1.0
+MADE_UP_NUMBER = 1.0
 
 
 def needs_data(what: str) -> MeasurementError:

@@ -5,7 +5,7 @@ import pytest
 
 from pytest_torchmem import measure
 from pytest_torchmem.measurement import MeasureOptions
-from pytest_torchmem.profilers.measure import measure_block, measure_series
+from pytest_torchmem.profilers.measure import measure_steps_with, measure_with
 from tests.support.nvml import Driver, without_driver
 from tests.support.sizes import MiB
 
@@ -14,7 +14,7 @@ AS_UNDER_A_BUDGET = MeasureOptions(precise_rss=True)
 
 
 def test_an_array_counts_even_if_the_block_releases_it():
-    with measure_block(AS_UNDER_A_BUDGET, (), None, flops=True) as step:
+    with measure_with(AS_UNDER_A_BUDGET, (), None, flops=True) as step:
         array = numpy.ones(ARRAY // 8)
         del array
     assert (step.rss, step.peak) == (pytest.approx(ARRAY, abs=4 * MiB), 0)
@@ -26,7 +26,7 @@ def test_a_steady_step_has_its_own_growth_only():
     def step():
         history.append(numpy.ones(ARRAY // 8))
 
-    result = measure_series(AS_UNDER_A_BUDGET, step, [], None, warmup=1, steps=3, flops=True)
+    result = measure_steps_with(AS_UNDER_A_BUDGET, step, [], None, warmup=1, steps=3, flops=True)
     assert result.rss == pytest.approx(ARRAY, abs=4 * MiB)
 
 
