@@ -1,8 +1,20 @@
 import pytest
 from hypothesis import settings
 
+from pytest_torchmem.virtual_gpu.activation import active_settings
+
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if "virtual_gpu" in item.path.parts and not active_settings():
+            pytest.skip("needs --torchmem-gpu=a100-80gb")
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU, or --torchmem-gpu=a100-80gb")
 
 
 @pytest.fixture(autouse=True)

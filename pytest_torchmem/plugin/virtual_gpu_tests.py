@@ -1,4 +1,4 @@
-"""What a test on the virtual GPU needs: a fresh allocator, and word of the values that were made up."""
+"""Gives each test on the virtual GPU a fresh allocator, and reports its made-up values."""
 
 import sys
 from collections import Counter, defaultdict
@@ -94,6 +94,10 @@ class VirtualGpuPlugin:
                 "--torchmem-notes=error:made-up-value names the lines.",
                 yellow=True,
             )
+
+    def pytest_unconfigure(self) -> None:
+        if _torch_is_loaded():
+            self._cache.release()
 
     def _made_up_notes(self) -> list[Note]:
         return list(map(made_up_value, _device().made_up_reads)) if _torch_is_loaded() else []

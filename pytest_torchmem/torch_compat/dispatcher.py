@@ -128,10 +128,13 @@ def decompose(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, An
     return operator._op_dk(key, *args, **kwargs)
 
 
+def registered_for(key: str) -> list[str]:
+    """The operators with a kernel for this dispatch key, named like ``aten::add.Tensor``."""
+    return list(_C._dispatch_get_registrations_for_dispatch_key(key))
+
+
 def aten_operators_with(key: str) -> set[OpOverload]:
-    """Those that have a kernel for this dispatch key."""
-    registered = _C._dispatch_get_registrations_for_dispatch_key(key)
-    parts = (name.partition(".") for name in registered if name.startswith("aten::"))
+    parts = (name.partition(".") for name in registered_for(key) if name.startswith("aten::"))
     return {getattr(find_operator(name), overload or "default") for name, _, overload in parts}
 
 

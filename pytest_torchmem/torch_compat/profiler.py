@@ -105,8 +105,8 @@ stop: Callable[[], ProfilerResults] = _C._autograd._disable_profiler
 def roots_of(results: ProfilerResults) -> list[ProfilerEvent]:
     """The outermost events, with the children of `CHUNK_RANGE` in its place.
 
-    The tree leaves out an accelerator's allocations and frees unless they are inside some range, and
-    a tensor is usually freed between operators. So a recording keeps that one range open throughout.
+    The tree leaves out an accelerator's allocations and frees unless they are inside a range, and
+    tensors are usually freed between operators. So a recording keeps that range open throughout.
     """
     roots = []
     for root in results.experimental_event_tree():

@@ -70,7 +70,7 @@ def _set_up_torch(settings: VirtualGpuSettings) -> None:
 
 
 class _AfterTorchImport:
-    """An import hook. Importing torch ourselves would be too early for users' own settings of it."""
+    """An import hook. We do not import torch: the user may still want to set its variables."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback, self._searching = callback, False

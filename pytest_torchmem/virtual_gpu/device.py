@@ -1,4 +1,4 @@
-"""The virtual GPU as the recorder sees it: CUDA, and notes on all that may not be as on a real one."""
+"""The virtual GPU as the recorder sees it: CUDA, with notes on where a real one may differ."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,11 +27,11 @@ class VirtualCuda(Cuda):
         self._opening_note = notes.VIRTUAL_GPU.format(gpu=name)
         self._reads_in_chunk: dict[SourceLine | None, None] = {}
         self.made_up_reads: dict[SourceLine | None, None] = {}
-        """The lines that have read a made-up value, in order. The plugin clears it for each test."""
+        """The lines that have read a made-up value, in order. The plugin clears it per test."""
         self._reserved_by_others: Mapping[str, int] = {}
 
     def start_test(self, reserved_by_others: Mapping[str, int]) -> None:
-        """The cache was reset. What other tests still hold is no part of this one's ``reserved``."""
+        """The cache was reset. What other tests still hold is left out of ``reserved``."""
         self._reserved_by_others = reserved_by_others
         self._cublas.clear()
 

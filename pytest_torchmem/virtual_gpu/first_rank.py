@@ -1,4 +1,4 @@
-"""Makes this process rank 0 of a job whose other ranks do not run. NCCL's stand-in answers for them."""
+"""Makes this process rank 0 of a job whose other ranks do not run."""
 
 import os
 from functools import wraps

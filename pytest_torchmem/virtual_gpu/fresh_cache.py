@@ -17,14 +17,17 @@ class FreshCache:
         self._fillers: list[int] = []
         self._surviving: Counter[str] = Counter()
 
+    def release(self) -> None:
+        while self._fillers:
+            torch.cuda.caching_allocator_delete(self._fillers.pop())  # type: ignore[no-untyped-call]
+
     def reset(self, *, fill: bool) -> Counter[str]:
         """Returns what is still reserved on each device, as some tensor in it is alive.
 
         With ``fill``, the free blocks in those segments are allocated. Otherwise a test's tensors
         would use them, and it would reserve less after some tests than after others.
         """
-        while self._fillers:
-            torch.cuda.caching_allocator_delete(self._fillers.pop())  # type: ignore[no-untyped-call]
+        self.release()
         reserved: Counter[str] = Counter()
         if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return reserved

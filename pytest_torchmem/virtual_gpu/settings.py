@@ -31,9 +31,7 @@ class VirtualGpuSettings:
         if isinstance(gpu, str) and (several := re.fullmatch(r"\s*(\d{1,4})\s*[xX](.+)", gpu)):
             count, gpu = int(several[1]), several[2]
         if (found := find_gpu(gpu)).memory is None:
-            raise ValueError(
-                f"{found.name!r} has no size, which a virtual GPU needs. Name one, such as 'a100-80gb'."
-            )
+            raise ValueError(f"{found.name!r} has no size. Name a GPU, such as 'a100-80gb'.")
         limit = DEFAULT_LIMIT if value_limit is None else BYTES.parse(value_limit)
         return cls(found, count, world_size, limit)
 

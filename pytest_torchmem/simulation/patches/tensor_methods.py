@@ -8,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.fake.call_stack import running_line, answer_if_irrelevant
+from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant, running_line
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.simulation_mode import SimulationMode
-from pytest_torchmem.simulation.values.unknown_scalar import MADE_UP_NUMBER, UnknownScalar, needs_data
+from pytest_torchmem.simulation.values.unknown_scalar import (
+    MADE_UP_NUMBER,
+    UnknownScalar,
+    needs_data,
+)
 from pytest_torchmem.text.tables import made_up_value
 from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor, without_dispatch_modes

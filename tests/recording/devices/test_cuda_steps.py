@@ -1,4 +1,4 @@
-"""Needs an NVIDIA GPU: ``pytest -m cuda``."""
+"""Recording CUDA memory, on a real or a virtual GPU."""
 
 import subprocess
 import sys
@@ -8,18 +8,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pytest_torchmem import measure, measure_steps, notes
+from pytest_torchmem import measure, measure_steps
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
-]
+pytestmark = pytest.mark.cuda
 
 PARAMETERS = (256 * 512 + 512 + 512 * 128 + 128) * 4
 
 
 def other_notes(step):
-    return [note for note in step.notes if note != notes.CUDA_UNVERIFIED]
+    return [note for note in step.notes if note.code not in ("cuda-unverified", "virtual-gpu")]
 
 
 def mlp(device):

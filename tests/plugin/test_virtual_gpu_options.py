@@ -1,0 +1,36 @@
+"""What ``--torchmem-gpu`` says when there can be no virtual GPU. tests/virtual_gpu has the rest."""
+
+import pytest
+import torch
+
+from tests.plugin.project import prose_of
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--torchmem-gpu=h10-80gb"], "--torchmem-gpu: there is no GPU named 'h10-80gb'. Did you"),
+        (["--torchmem-gpu=a100"], "ambiguous: say 'a100-40gb' or 'a100-80gb'"),
+        (["--torchmem-gpu=cuda"], "'cuda' has no size"),
+        (["-o", "torchmem_gpu=cpu"], "torchmem_gpu: 'cpu' has no size"),
+        (["--torchmem-gpu=t4", "--torchmem-value-limit=1,5 MB"], "'1,5 MB' is ambiguous"),
+    ],
+)
+def test_a_mistake_is_a_usage_error(project, flags, message):
+    result = project.run(*flags)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in prose_of(result)
+
+
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs the CPU build of torch")
+def test_the_cpu_build_of_torch_is_named_and_simulate_is_offered(project):
+    result = project.run("--torchmem-gpu=t4")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert ("CUDA build" in prose_of(result), "simulate" in prose_of(result)) == (True, True)
+
+
+def test_none_switches_the_ini_option_off_and_help_needs_no_gpu(project):
+    project.file("pytest.ini", "[pytest]\ntorchmem_gpu = no such GPU")
+    project.write("def test_a(): pass")
+    project.run("--torchmem-gpu=None").assert_outcomes(passed=1)
+    assert "--torchmem-gpu=NAME" in prose_of(project.run("--help"))
