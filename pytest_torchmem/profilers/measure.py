@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from pytest_torchmem.analysis.analysis import Analysis
-from pytest_torchmem.analysis.flops.rules import USER_RULES, needs_shapes
+from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.analysis.steps import StepSeries
-from pytest_torchmem.deferred import complete, pending, single_use
+from pytest_torchmem.deferred import single_use
 from pytest_torchmem.measurement import Measurement, MeasureOptions
 from pytest_torchmem.multiprocess.child_results import parents_options, send_to_parent
 from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_headroom
@@ -29,7 +29,7 @@ def measure(
     ``tracked`` takes modules, optimizers, tensors and containers of them. Modules that the block
     calls and optimizers that it steps are found without being named.
     """
-    return measure_block(MeasureOptions(), tracked, name, flops)
+    return measure_with(MeasureOptions(), tracked, name, flops)
 
 
 def measure_steps(
@@ -44,17 +44,17 @@ def measure_steps(
     __tracebackhide__ = True
     to_track = list(tracked)
     del tracked
-    return measure_series(MeasureOptions(), step, to_track, name, warmup, steps, flops)
+    return measure_steps_with(MeasureOptions(), step, to_track, name, warmup, steps, flops)
 
 
-def measure_block(
+def measure_with(
     options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
 ) -> AbstractContextManager[Measurement]:
     """`measure`, with the plugin's options."""
-    return _block(options, _find_tracked(tracked), checked_name(name), flops)
+    return _block(options, checked_name(name), _find_tracked(tracked), flops)
 
 
-def measure_series(
+def measure_steps_with(
     options: MeasureOptions,
     step: Callable[[], object],
     tracked: list[object],
@@ -67,7 +67,8 @@ def measure_series(
     __tracebackhide__ = True
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(
-            f"measure_steps takes a function that runs one step first, not a {type(step).__name__}."
+            "the first argument of measure_steps must be a function that runs one step, "
+            f"not this {type(step).__name__}."
         )
     for label, count, least in (("warmup", warmup, 0), ("steps", steps, 1)):
         if type(count) is not int or count < least:
@@ -81,19 +82,18 @@ def measure_series(
             recorder.begin_step()
             step()
             recorder.end_step()
-            current = analysis.step()
+            current = analysis.step_figures()
             # Cyclic garbage is retained, but is no leak: the collector would free it.
-            if analysis.may_hold_garbage:
+            if any(memory.may_hold_garbage for memory in analysis.memories.values()):
                 recorder.collect_garbage()
             if index >= warmup:
-                series.add(current, analysis.growth())
+                series.add(current, analysis.tensor_growth())
             analysis.begin_step()
             if index == warmup - 1:
                 recorder.end_warmup()
                 analysis.clear_notes()
-    steady, found = series.steady_step()
-    for note in found:
-        analysis.note(note)
+    steady, unevenness = series.steady_step()
+    analysis.feed(unevenness)
     measurement = with_headroom(analysis.measurement(name, steady))
     raise_if_out_of_memory(measurement)
     send_to_parent(measurement)
@@ -102,18 +102,17 @@ def measure_series(
 
 @single_use
 def _block(
-    options: MeasureOptions, tracked: list[object], name: str, flops: bool
+    options: MeasureOptions, name: str, tracked: list[object], flops: bool
 ) -> Iterator[Measurement]:
     __tracebackhide__ = True
     # Not before the block is entered: in `with simulate(), block:` the simulation starts first.
     analysis, recorder = _set_up(options, tracked, flops)
     del tracked
-    result = pending(Measurement)
 
-    def fill_in() -> None:
-        complete(result, with_headroom(analysis.measurement(name, analysis.step())))
+    def build() -> Measurement:
+        return with_headroom(analysis.measurement(name, analysis.step_figures()))
 
-    with recorder.then(fill_in):
+    with recorder.with_result(Measurement, build) as result:
         yield result
     raise_if_out_of_memory(result)
     send_to_parent(result)
@@ -127,9 +126,8 @@ def _set_up(
     if simulator := Simulator.running:
         return analysis, SimulationRecorder(simulator, tracked, analysis.feed, rules)
     shapes = needs_shapes if flops else None
-    return analysis, ProfilerRecorder(
-        tracked, analysis.feed, shapes, rules, precise_rss=precise_rss
-    )
+    recorder = ProfilerRecorder(tracked, analysis.feed, shapes, rules, precise_rss=precise_rss)
+    return analysis, recorder
 
 
 def checked_name(name: object) -> str:
@@ -150,8 +148,8 @@ def _find_tracked(arguments: Sequence[object]) -> list[object]:
         if not usable and any(value is not None for value in values):
             hint = f" To name the measurement, write name={argument!r}."
             raise TypeError(
-                f"cannot track a {type(argument).__name__}: pass modules, optimizers, tensors or "
-                f"containers of them.{hint if isinstance(argument, str) else ''}"
+                f"cannot track this {type(argument).__name__}: pass modules, optimizers, tensors "
+                f"or containers of them.{hint if isinstance(argument, str) else ''}"
             )
         found += usable
     return found

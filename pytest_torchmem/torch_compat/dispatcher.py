@@ -1,7 +1,8 @@
 """Operators as torch's dispatcher knows them: their names, schemas and kernels."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, TypeAlias
 
@@ -19,7 +20,7 @@ _COMPOSITE_KEYS = (
     _KEYS.CompositeImplicitAutograd,
 )
 
-LIFT, READ = "aten::lift_fresh", "aten::_local_scalar_dense"
+LIFT_FRESH, READ_SCALAR = "aten::lift_fresh", "aten::_local_scalar_dense"
 """What ``torch.tensor(...)`` and ``item()`` dispatch."""
 PADDING_CHECK = "aten::_nested_tensor_from_mask_left_aligned"
 """``nn.TransformerEncoder`` calls this to learn whether it may skip padded positions."""
@@ -32,7 +33,7 @@ def name_of(operator: OpOverload | HigherOrderOperator) -> str:
     return operator._schema.name
 
 
-def operator_name(target: object) -> str | None:
+def name_if_operator(target: object) -> str | None:
     """``namespace::name``, if ``target`` is an operator in any of the forms that users call."""
     if isinstance(target, torch._library.custom_ops.CustomOpDef):
         target = target._opoverload
@@ -117,7 +118,7 @@ def can_decompose(operator: object) -> bool:
 
 
 def is_composite(operator: object) -> bool:
-    """Whether autograd, too, sees only the operators that it calls."""
+    """Whether it has no gradient of its own, so that autograd sees only the operators inside."""
     return _composite_key(operator) is _KEYS.CompositeImplicitAutograd
 
 
@@ -132,16 +133,20 @@ def registered_for(key: str) -> list[str]:
     return list(_C._dispatch_get_registrations_for_dispatch_key(key))
 
 
-class KernelOverrides:
-    """Python kernels for torch's own operators, until `close` brings the old ones back."""
+def aten_operators_with(key: str) -> set[OpOverload]:
+    parts = (name.partition(".") for name in registered_for(key) if name.startswith("aten::"))
+    return {getattr(find_operator(name), overload or "default") for name, _, overload in parts}
 
-    def __init__(self) -> None:
-        self._library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
-    def override(self, operator: OpOverload, key: str, kernel: Callable[..., Any]) -> None:
+@contextmanager
+def overriding_kernels(key: str, kernels: Mapping[OpOverload, Any]) -> Iterator[None]:
+    """In the block, these Python functions are the kernels of aten operators for a dispatch key."""
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That a kernel is being overridden.
-            self._library.impl(operator._name, kernel, key)
-
-    def close(self) -> None:
-        self._library._destroy()
+            for operator, kernel in kernels.items():
+                library.impl(operator._name, kernel, key)
+        yield
+    finally:
+        library._destroy()
