@@ -22,7 +22,7 @@ _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 class _WrittenStorage:
     """A small storage in which every byte is true, or at least harmless."""
 
-    address: int
+    host: Tensor
     size: int
     identity: int
     true: bool | bytearray
@@ -118,14 +118,16 @@ class DeviceBytes:
         if not tensor.numel():
             return torch.empty_like(tensor, device="cpu")
         if storage := self._find(tensor):
-            return view_like(host_memory(storage.address, storage.size, tensor.dtype), tensor)
+            if storage.host.dtype is not tensor.dtype:
+                storage.host = host_memory(storage_address(tensor), storage.size, tensor.dtype)
+            return view_like(storage.host, tensor)
         if not self.can_hold_values(tensor):
             return _harmless(tensor.numel(), tensor.dtype).view(tensor.shape)
         address, size = storage_address(tensor), storage_size(tensor)
         flat = host_memory(address, size, tensor.dtype)
         if not (to_overwrite and _covers(tensor, size)):
             flat.copy_(_harmless(flat.numel(), flat.dtype))
-        self._written[address] = _WrittenStorage(address, size, storage_identity(tensor), False)
+        self._written[address] = _WrittenStorage(flat, size, storage_identity(tensor), False)
         return view_like(flat, tensor)
 
     def _limit_of(self, tensor: Tensor) -> int:
@@ -154,6 +156,8 @@ def _covers(tensor: Tensor, size: int) -> bool:
     """Whether it has each byte of its storage, once."""
     if tensor.nbytes != size:
         return False
+    if tensor.is_contiguous():
+        return True
     expected = 1
     for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if length > 1 and stride != expected:

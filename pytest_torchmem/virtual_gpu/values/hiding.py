@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from pytest_torchmem.recording.shared_profiler import PROFILER
-from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.torch_compat.cuda_kernels import with_plain_operators
 
 _Result = TypeVar("_Result")
@@ -19,6 +18,6 @@ def hidden(function: Callable[..., _Result], *arguments: object) -> _Result:
     _hiding.add(thread)
     try:
         with PROFILER.excluded():
-            return untraced(with_plain_operators, function, *arguments)
+            return with_plain_operators(function, *arguments)
     finally:
         _hiding.discard(thread)

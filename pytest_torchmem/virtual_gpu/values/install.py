@@ -22,6 +22,7 @@ from pytest_torchmem.virtual_gpu.values.kernels import (
     ValueKernel,
     VirtualValues,
     compute,
+    compute_for_each,
 )
 
 # By overload, or for all overloads. None leaves the operator alone.
@@ -48,6 +49,7 @@ _HANDLERS: dict[str, KernelHandler | None] = {
     **dict.fromkeys(("set_", "is_set_to", "record_stream", "_efficientzerotensor")),
     **dict.fromkeys(("_fused_sdp_choice", "_use_cudnn_ctc_loss", "_cudnn_rnn_flatten_weight")),
 }
+_FOR_EACH = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 # Their one kernel for all devices launches CUDA kernels itself.
 _COMPOSITES = ("aten::copy_",)
 
@@ -75,6 +77,8 @@ def _handler_of(name: str) -> KernelHandler | None:
         return collectives.handler_of(overload)
     if namespace != "aten" and not has_compiled_kernel(name):
         return None
+    if overload.startswith(_FOR_EACH):
+        return compute_for_each
     return _HANDLERS.get(overload, _HANDLERS.get(overload.partition(".")[0], compute))
 
 

@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from pytest_torchmem.events import SourceLine
 from pytest_torchmem.recording.tracing.frames import is_user_code
-from pytest_torchmem.recording.tracing.tracer import running_frames
+from pytest_torchmem.recording.tracing.tracer import running_frames, untraced
 from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
@@ -20,6 +21,7 @@ from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import (
     CudaOperator,
     NamedArguments,
+    select_places,
     tensors_in,
     with_number_tensors,
 )
@@ -79,7 +81,7 @@ class ValueKernel:
     def __call__(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.operator.schema.names, args, strict=False))
         with without_torch_function():
-            return self._handler(self, keys, kwargs)
+            return untraced(self._handler, self, keys, kwargs)
 
     def run_original(self, keys: object, arguments: NamedArguments) -> Any:
         operator, running = self.operator, self.values.running
@@ -100,25 +102,37 @@ KernelHandler: TypeAlias = Callable[[ValueKernel, object, NamedArguments], Any]
 
 def compute(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     """The handler of all ordinary operators."""
-    operator, values = kernel.operator, kernel.values
-    if operator.is_for_each:
-        calls = list(operator.calls_for_each(arguments))
-    else:
-        calls = [operator.call(arguments)]
-    pending = [PendingResults(values.memory, call) for call in calls]
-    is_capturing = values.memory.captured is not None
-    seed = _next_seed(arguments) if operator.is_random and not is_capturing else None
+    operator, memory = kernel.operator, kernel.values.memory
+    pending = PendingResults(memory, operator.call(arguments))
+    seed = _next_seed(arguments) if operator.is_random and memory.captured is None else None
     returned = kernel.run_original(keys, arguments)
-    for place, results in enumerate(pending):
-        own = returned[place] if operator.is_for_each and returned else returned
-        if not all(tensor.is_cuda for tensor in calls[place].written):
-            for tensor in calls[place].read:
-                values.check_read(tensor)
-        if is_capturing:
-            results.give_up(own)
-        else:
-            results.finish(own, seed)
+    pending.finish(returned, seed)
     return returned
+
+
+def compute_for_each(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
+    """Splits the lists, so that their large and made-up tensors do not spoil the others."""
+    operator, values = kernel.operator, kernel.values
+    given = (arguments.get(name) for name in operator.schema.tensors)
+    lists = [value for value in given if type(value) is list and value]
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for place, tensors in enumerate(zip(*lists, strict=False)):
+        groups[_kind_of(values.memory, tensors)].append(place)
+    calls = [operator.call(select_places(arguments, places)) for places in groups.values()]
+    pending = [PendingResults(values.memory, call) for call in calls]
+    returned = kernel.run_original(keys, arguments)
+    for places, call, results in zip(groups.values(), calls, pending, strict=True):
+        if not all(tensor.is_cuda for tensor in call.written):
+            for tensor in call.read:
+                values.check_read(tensor)
+        results.finish(returned and [returned[place] for place in places], None)
+    return returned
+
+
+def _kind_of(memory: DeviceBytes, tensors: Sequence[Tensor]) -> object:
+    if not all(map(memory.can_hold_values, tensors)):
+        return None if tensors[0].is_cuda else "host"
+    return tuple((tensor.is_cuda, memory.is_true(tensor)) for tensor in tensors)
 
 
 def _next_seed(arguments: NamedArguments) -> int:

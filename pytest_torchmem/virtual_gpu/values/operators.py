@@ -1,7 +1,7 @@
 """What an operator reads and writes, and one call of it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -15,7 +15,6 @@ _OVERWRITES_SELF = re.compile(
     r"(_foreach_)?(copy|fill|zero)_|(uniform|normal|bernoulli|random|exponential|cauchy"
     r"|log_normal|geometric)_"
 )
-_FOR_EACH = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)|_amp_foreach_")
 # Results that are passed in, although the schema does not call them `out`.
 _FILLED_IN = {
     "_cummax_helper": ("values", "indices"),
@@ -37,7 +36,6 @@ class CudaOperator:
         self.is_random = torch.Tag.nondeterministic_seeded in schema.operator.tags
         self.is_random |= "generator" in schema.names
         self.is_shaped_by_values = torch.Tag.dynamic_output_shape in schema.operator.tags
-        self.is_for_each = _FOR_EACH.match(name) is not None
         unread = {*schema.outs, *_FILLED_IN.get(name, ())}
         unread |= {"self"} if _OVERWRITES_SELF.fullmatch(name) else set()
         self._read = tuple(one for one in schema.tensors if one not in unread)
@@ -60,17 +58,6 @@ class CudaOperator:
             tensors_in([arguments.get(name) for name in written]) if written else [],
         )
 
-    def calls_for_each(self, arguments: NamedArguments) -> Iterator["OperatorCall"]:
-        """One call for each place in the lists, so that large tensors do not spoil small ones."""
-        count = next(len(value) for value in arguments.values() if type(value) is list)
-        lists = [
-            name
-            for name, value in arguments.items()
-            if (type(value) is list and len(value) == count) or name == "scalars"
-        ]
-        for place in range(count):
-            yield self.call(arguments | {one: arguments[one][place : place + 1] for one in lists})
-
 
 class OperatorCall(NamedTuple):
     """An operator with its arguments. A tensor that is updated in place is in both lists."""
@@ -86,9 +73,17 @@ def tensors_in(values: Iterable[object]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif type(value) in (list, tuple):
             found += tensors_in(value)
     return found
+
+
+def select_places(arguments: NamedArguments, places: list[int]) -> NamedArguments:
+    """The arguments of a ``foreach`` operator, for only some of its tensors."""
+    return {
+        name: [value[place] for place in places] if type(value) is list and value else value
+        for name, value in arguments.items()
+    }
 
 
 def with_number_tensors(operator: CudaOperator, arguments: NamedArguments) -> NamedArguments:

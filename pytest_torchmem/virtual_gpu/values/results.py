@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pytest_torchmem.torch_compat.cuda_kernels import storage_size
+from pytest_torchmem.torch_compat.cuda_kernels import storage_identity, storage_size
 from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
-from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, storage_address
+from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, is_dense, storage_address
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import OperatorCall, tensors_in
 
@@ -24,11 +24,12 @@ class PendingResults:
 
     def __init__(self, memory: DeviceBytes, call: OperatorCall) -> None:
         self._memory, self._call = memory, call
-        self._is_small = all(map(memory.is_small, call.read))
+        self._is_computable = memory.captured is None and all(map(memory.is_small, call.read))
+        if not self._is_computable:
+            return
         self._made_up = [one for one in call.read if one.is_cuda and not memory.is_true(one)]
         self._before: list[tuple[Tensor, int, bytes]] = []
-        if self._is_small and call.written:
-            updated = {storage_address(tensor) for tensor in call.written if tensor.is_cuda}
+        if updated := {storage_address(tensor) for tensor in call.written if tensor.is_cuda}:
             for tensor in call.read:
                 if storage_address(tensor) in updated and memory.is_written(tensor):
                     start, size = tensor.data_ptr(), _extent(tensor)
@@ -36,29 +37,26 @@ class PendingResults:
 
     def finish(self, returned: Any, seed: int | None) -> None:
         results = self._new_results(returned)
-        changed = [*self._call.written, *tensors_in(results)]
+        changed = self._call.written + tensors_in(results)
         if not (
-            self._is_small
+            self._is_computable
+            and (not self._made_up or self._is_worth_computing(changed))
             and all(tensor.is_cuda for tensor in self._call.written)
             and all(map(self._memory.can_hold_values, changed))
-            and (not self._made_up or self._is_worth_computing(changed))
             and hidden(self._compute, results, seed)
         ):
             self._make_up(results)
 
-    def give_up(self, returned: Any) -> None:
-        self._make_up(self._new_results(returned))
-
     def _new_results(self, returned: Any) -> list[Any]:
         """In the order returned, with ``None`` in place of what is no new tensor."""
-        results = _flat(returned)
-        given = tensors_in(self._call.arguments.values())
-        addresses = {storage_address(tensor) for tensor in given}
+        results, given = _flat(returned), tensors_in(self._call.arguments.values())
+        storages = {storage_identity(tensor) for tensor in given if is_dense(tensor)}
         for place, result in enumerate(results):
-            if not isinstance(result, Tensor) or (storage_address(result) or None) in addresses:
-                results[place] = None
-            else:
+            is_tensor = isinstance(result, Tensor)
+            if is_tensor and not (is_dense(result) and storage_identity(result) in storages):
                 self._memory.forget(result)
+            else:
+                results[place] = None
         return results
 
     def _is_worth_computing(self, changed: Sequence[Tensor]) -> bool:
@@ -117,8 +115,9 @@ class PendingResults:
     def _make_up(self, results: Sequence[Any]) -> None:
         """What is updated in place keeps its bytes: GradScaler's ``found_inf`` stays zero."""
         call = self._call
+        read = set(map(id, call.read))
         for tensor in call.written:
-            self._memory.spoil(tensor, overwritten=all(tensor is not one for one in call.read))
+            self._memory.spoil(tensor, overwritten=id(tensor) not in read)
         if call.operator.name in ("all", "topk", "sort"):
             last = [*call.written, *tensors_in(results)][-1:]
             if last and self._memory.can_hold_values(last[0]):
@@ -137,7 +136,7 @@ class PendingResults:
 
 
 def _flat(returned: Any) -> list[Any]:
-    if isinstance(returned, list | tuple):
+    if type(returned) in (list, tuple):
         return [leaf for part in returned for leaf in _flat(part)]
     return [returned]
 

@@ -147,7 +147,7 @@ def test_a_scaler_does_not_skip_a_made_up_step():
     model = nn.Linear(1024, 1024, device="cuda")
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.GradScaler(init_scale=2.0**16)
     with torch.autocast("cuda"):
-        loss = model(torch.ones(4, 1024, device="cuda")).mean()
+        loss = model(torch.ones(4, 1024, device="cuda")).float().mean()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
