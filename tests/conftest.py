@@ -8,10 +8,11 @@ settings.load_profile("repeatable")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
+    if marker := item.get_closest_marker("cuda"):
         import torch
 
-        if "virtual_gpu" in item.path.parts and not active_settings():
+        is_about_it = marker.kwargs.get("virtual") or "virtual_gpu" in item.path.parts
+        if is_about_it and not active_settings():
             pytest.skip("needs --torchmem-gpu=a100-80gb")
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU, or --torchmem-gpu=a100-80gb")

@@ -4,6 +4,7 @@
 - Any other ``python`` block is run, in a namespace that the page's blocks share. A ``text`` block
   right after it is what it prints.
 - A ``console`` block holds ``$ pytest ...`` commands, each with what it prints.
+- A block that starts a virtual GPU runs in a new process, and only with the CUDA build of torch.
 - In printed text, spacing is free, lines may be left out, and ``...`` stands for anything.
 """
 
@@ -18,6 +19,7 @@ import pytest
 import pytest_torchmem
 from pytest_torchmem.figures import FIGURES
 from pytest_torchmem.notes import NOTES
+from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE
 from tests.support.ranks import LOOPBACK
 from tests.test_public_api import FUNCTIONS
 
@@ -25,6 +27,12 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"# ([\w/.]+\.\w+)\n")
+STARTS_A_GPU = {"console": "--torchmem-gpu", "python": "use_virtual_gpu("}
+GPU_PAGES = [
+    page
+    for page in PAGES
+    if any(needs_virtual_gpu(*block) for block in BLOCK.findall(page.read_text(encoding="utf-8")))
+]
 
 
 def assert_printed(expected, printed):
@@ -35,7 +43,7 @@ def assert_printed(expected, printed):
         assert found, f"{line!r} is not in:\n{printed}"
 
 
-def run_commands(session, pytester):
+def run_commands(session, run_pytest):
     for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
         words = shlex.split(command)
         with pytest.MonkeyPatch.context() as patch:
@@ -45,25 +53,60 @@ def run_commands(session, pytester):
             patch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
             # A file that a page rewrites within a second would be read from stale bytecode.
             patch.setattr("sys.dont_write_bytecode", True)
-            result = pytester.runpytest(*words[1:])
+            result = run_pytest(*words[1:])
         assert_printed(expected, result.stdout.str() + "\n" + result.stderr.str())
         assert (result.ret == 0) == (not re.search(r"\d+ (failed|error)|ERROR", expected)), command
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run_and_print_what_the_page_says(page, pytester, capsys):
+def prepare(page, pytester):
     text = page.read_text(encoding="utf-8")
     if "pytest examples" in text:
         for folder in ("examples", "baselines"):
             shutil.copytree(ROOT / folder, pytester.path / folder)
         pytester.makeini("[pytest]")
-    namespace, printed = {}, None
-    for number, (language, body) in enumerate(BLOCK.findall(text)):
+    return BLOCK.findall(text)
+
+
+def write_if_file(body, pytester):
+    if name := FILE_NAME.match(body):
+        (pytester.path / name[1]).parent.mkdir(parents=True, exist_ok=True)
+        (pytester.path / name[1]).write_text(body, encoding="utf-8")
+    return bool(name)
+
+
+def needs_virtual_gpu(language, body):
+    return language in STARTS_A_GPU and STARTS_A_GPU[language] in body
+
+
+@pytest.mark.cuda(virtual=True)
+@pytest.mark.parametrize("page", GPU_PAGES, ids=lambda page: page.name)
+def test_the_examples_on_a_virtual_gpu(page, pytester, monkeypatch):
+    monkeypatch.delenv(ENVIRONMENT_VARIABLE)
+    printed, ran = None, False
+    for language, body in prepare(page, pytester):
         last_printed, printed = printed, None
-        if name := FILE_NAME.match(body):
-            (pytester.path / name[1]).parent.mkdir(parents=True, exist_ok=True)
-            (pytester.path / name[1]).write_text(body, encoding="utf-8")
-        elif language == "python":
+        if language == "text" and last_printed is not None:
+            assert_printed(body, last_printed)
+        if write_if_file(body, pytester) or not needs_virtual_gpu(language, body):
+            continue
+        ran = True
+        if language == "console":
+            run_commands(body, pytester.runpytest_subprocess)
+        else:
+            result = pytester.runpython_c(body)
+            assert result.ret == 0
+            printed = result.stdout.str()
+    assert ran
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run_and_print_what_the_page_says(page, pytester, capsys):
+    namespace, printed = {}, None
+    for number, (language, body) in enumerate(prepare(page, pytester)):
+        last_printed, printed = printed, None
+        if write_if_file(body, pytester) or needs_virtual_gpu(language, body):
+            continue
+        if language == "python":
             assert "def test_" not in body, "a test needs a file name and a command that runs it"
             script = pytester.path / f"example_{number}.py"
             script.write_text(body, encoding="utf-8")
@@ -73,7 +116,7 @@ def test_the_examples_run_and_print_what_the_page_says(page, pytester, capsys):
         elif language == "text" and last_printed is not None:
             assert_printed(body, last_printed)
         elif language == "console":
-            run_commands(body, pytester)
+            run_commands(body, pytester.runpytest)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

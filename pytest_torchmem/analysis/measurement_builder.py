@@ -1,7 +1,7 @@
 """Builds the `Measurement` of a step: adds each figure up by layer and by source line."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -36,13 +36,15 @@ class MeasurementBuilder:
             figures |= {figure: parts.total for figure, parts in attributed.items()}
             figures |= self.step.process_growth._asdict() if self.step.process_growth else {}
             figures["total"] = sum(figures[part] or 0 for part in parts_of("total"))
+            sources = {figure: self._sources(parts) for figure, parts in attributed.items()}
+            found = tuple(_with_layers(note, sources.get("flops", ())) for note in found)
             devices[device] = Measurement(
                 name=name,
                 device=device,
                 **figures,
                 headroom=None,
                 layers=self._layers(attributed),
-                sources={figure: self._sources(parts) for figure, parts in attributed.items()},
+                sources=sources,
                 devices={},
                 uncounted=uncounted,
                 notes=(*found, *_workspace_notes(device, figures["workspace"], figures["peak"])),
@@ -95,6 +97,17 @@ def _workspace_notes(device: str, workspace: int, peak: int) -> list[Note]:
         return []
     workspace_size, peak_size = BYTES.format(workspace), BYTES.format(peak)
     return [notes.LARGE_WORKSPACE.format(workspace=workspace_size, peak=peak_size)]
+
+
+def _with_layers(note: Note, work: Sequence[Source]) -> Note:
+    """The virtual GPU knows that cuDNN ran a convolution, but not for which layer."""
+    if note != notes.CUDNN_WORKSPACE.format(operation="convolution"):
+        return note
+    layers = list({one.layer: None for one in work if one.layer and "conv" in one.operator})
+    if not layers:
+        return note
+    others = f" and {len(layers) - 3} more" if layers[3:] else ""
+    return notes.CUDNN_WORKSPACE.format(operation=f"convolution ({', '.join(layers[:3])}{others})")
 
 
 def _tied_weights(

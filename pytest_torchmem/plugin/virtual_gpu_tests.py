@@ -35,6 +35,7 @@ class VirtualGpuPlugin:
         self._options, self._settings = options, settings
         self._made_by: dict[object, Counter[str]] = defaultdict(Counter)
         """The bytes on each device, by the collector or the name of the fixture that made them."""
+        self._counted: Counter[str] = Counter()
 
     def pytest_report_header(self) -> str:
         gpu, count = self._settings.gpu, self._settings.count
@@ -117,10 +118,12 @@ class VirtualGpuPlugin:
 
     @contextmanager
     def _counting_for(self, owner: object) -> Iterator[None]:
-        before = _live_bytes()
+        live, counted = _live_bytes(), self._counted
         yield
-        if made := _live_bytes() - before:
+        # A session collects its modules, and a fixture may ask for another: the innermost counts.
+        if made := _live_bytes() - live - (self._counted - counted):
             self._made_by[owner] = made
+            self._counted = self._counted + made
 
 
 def _torch_is_loaded() -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from pytest_torchmem.baselines.entries import is_predicted
+from pytest_torchmem.baselines.entries import device_kind, is_predicted
 from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status, is_flop_part
 from pytest_torchmem.checks.report_details import Breakdown
@@ -71,7 +71,7 @@ def _with_reason(figure: str, problem: str) -> str:
 
 
 def _headline(finding: Finding, comparison: Comparison) -> str:
-    name, device = comparison.measurement.name, comparison.measurement.device
+    name, device = comparison.measurement.name, device_kind(comparison.measurement)
     figure, unit = finding.figure, unit_of(finding.figure)
     if finding.status is Status.MISSING:
         return (

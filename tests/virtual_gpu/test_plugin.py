@@ -106,8 +106,10 @@ def test_running_out_of_memory_is_torchs_error_and_costs_the_next_test_nothing(p
         """,
         preamble=ON_GPU,
     )
-    result = project.run(GPU)
-    assert failed_tests(result) == {"test_too_much"}
+    # In this process, pytester itself would keep the failure's frames.
+    result = project.pytester.runpytest_subprocess(GPU)
+    result.assert_outcomes(passed=1, failed=1)
+    assert "FAILED test_net.py::test_too_much" in prose_of(result)
     assert "torch.OutOfMemoryError: CUDA out of memory" in prose_of(result)
 
 
