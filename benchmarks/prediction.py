@@ -1,10 +1,11 @@
-"""Predicted beside measured memory, on whatever GPU this machine has.
+"""Virtual, simulated and, where there is a GPU, real memory, side by side.
 
-    python benchmarks/prediction.py
+    python benchmarks/prediction.py [PART OF A MODEL'S NAME]
 
-Each model gets a process of its own, so the allocator starts empty. `peak` is that of `measure`;
+Each run gets a process of its own, so the allocator starts empty. `peak` is that of `measure`;
 `allocated` and `reserved` are torch's own counters, from steps that nothing watched. With no GPU,
-it checks the simulation of the CPU instead. Fails if a figure is off by more than 1%.
+the reference is a virtual A100; with the CPU build of torch, it is the CPU. Fails if a figure is
+off by more than 1%.
 """
 
 import gc
@@ -12,6 +13,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import transformers
@@ -20,7 +22,7 @@ from torch import nn
 
 from pytest_torchmem import Gpu, measure_steps, simulate
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU = torch.version.cuda is not None
 DEVICE = "cuda" if ON_GPU else "cpu"
 BATCH, TOKENS = (8, 512) if ON_GPU else (1, 32)
 LAYERS = 6 if ON_GPU else 1
@@ -141,33 +143,48 @@ def figures(case):
     return {"peak": measure_steps(step, steps=1).peak, **counters}
 
 
-def compare(name):
+def gpu_arguments():
+    """For `Gpu`: this machine's GPU, or else an A100."""
+    if not torch.cuda.is_available():
+        return {"name": "A100", "memory": "80 GiB"}
+    found = torch.cuda.get_device_properties()
+    sizes = {"memory": found.total_memory, "multiprocessors": found.multi_processor_count}
+    return {"name": found.name, "capability": (found.major, found.minor), **sizes}
+
+
+def print_figures(name, way, gpu):
     gc.disable()  # As in a simulation.
-    real = figures(CASES[name])
-    gpu = Gpu("this", None, torch.cuda.get_device_capability()) if ON_GPU else "cpu"
-    with simulate(gpu):
-        print(json.dumps([figures(CASES[name]), real]))
+    with simulate(Gpu(**gpu) if ON_GPU else "cpu") if way == "simulated" else nullcontext():
+        print(json.dumps(figures(CASES[name])))
 
 
-def main():
-    print(
-        torch.cuda.get_device_name() if ON_GPU else "No GPU was found: these are the CPU's figures."
-    )
-    print(f"torch {torch.__version__}\n")
-    rows = []
-    for name in CASES:
-        run = subprocess.run([sys.executable, __file__, name], capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{name} failed:\n{run.stderr[-3000:]}")
-        predicted, real = json.loads(run.stdout.splitlines()[-1])
-        rows += [
-            [name, key, predicted[key] / 2**20, real[key] / 2**20, predicted[key] / real[key] - 1]
-            for key in real
-        ]
-    headers = ["model", "figure", "predicted, MiB", "measured, MiB", "off by"]
-    print(tabulate(rows, headers, floatfmt=("", "", ".1f", ".1f", "+.2%")))
-    return any(abs(row[-1]) > 0.01 for row in rows)
+def in_a_new_process(name, way, gpu):
+    code = f"import prediction; prediction.print_figures({name!r}, {way!r}, {gpu})"
+    if way == "virtual":
+        code = f"import pytest_torchmem as t; t.use_virtual_gpu(t.Gpu(**{gpu})); {code}"
+    command, here = [sys.executable, "-c", code], Path(__file__).parent
+    run = subprocess.run(command, cwd=here, capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"{name}, {way}, failed:\n{run.stderr[-3000:]}")
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def main(part=""):
+    gpu, has_real = gpu_arguments(), torch.cuda.is_available() or not ON_GPU
+    ways = ["real"] * has_real + ["virtual"] * ON_GPU + ["simulated"]
+    device = gpu["name"] if ON_GPU else "CPU"
+    print(f"torch {torch.__version__}, on a {ways[0]} {device}. Sizes are in MiB.\n")
+    rows, errors = [], []
+    for name in (name for name in CASES if part in name):
+        reference, *others = (in_a_new_process(name, way, gpu) for way in ways)
+        for key, amount in reference.items():
+            rows.append([name, key, f"{amount / 2**20:.1f}"])
+            for other in others:
+                errors.append(other[key] / amount - 1)
+                rows[-1].append(f"{other[key] / 2**20:.1f} ({errors[-1]:+.2%})")
+    print(tabulate(rows, ["model", "figure", *ways], disable_numparse=True))
+    return max(map(abs, errors)) > 0.01
 
 
 if __name__ == "__main__":
-    compare(sys.argv[1]) if sys.argv[1:] else sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -28,11 +28,15 @@ FUNCTIONS = {
     "profile_lines": "(*, include=None, exclude=None, gpus=None, events='line')",
     "register_flops": "(target)",
     "simulate": "(gpu='cuda', world_size=1)",
+    "use_virtual_gpu": "(gpu, *, world_size=1, value_limit=None)",
 }
 METHODS = {
     "ActivationCapture.largest": "(self, count=10)",
     "ActivationCapture.save": "(self, path, *, max_size='1 GiB')",
-    "Gpu.__init__": "(self, name, memory, capability=(8, 0))",
+    "Gpu.__init__": (
+        "(self, name, memory, capability=(8, 0), *, overhead=904921088, multiprocessors=108, "
+        "torch_name='')"
+    ),
     "LayerProfile.table": "(self, operators=1)",
     "LineProfile.table": "(self, *, sequential=False)",
     "TorchmemFixture.__init__": "(self, item=None)",
@@ -78,6 +82,7 @@ NOTE_CODES = """
     onednn-rnn other-environment other-threads packed-weights padding-counted predicted
     predicted-cpu resized-storage setup-on-host several-gpus sparse-tensors tracer-replaced
     uncounted-collective uncounted-flops uneven-growth uneven-peaks unreadable-storage whole-gpu
+    cudnn-workspace unmodelled-call virtual-gpu
 """
 
 
@@ -99,7 +104,8 @@ def test_every_exported_name_is_pinned_here():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_and_the_fixtures_method_take_the_same_arguments(name):
     assert signature(getattr(pytest_torchmem, name)) == FUNCTIONS[name]
-    assert signature(getattr(TorchmemFixture(), name)) == FUNCTIONS[name]
+    if name != "use_virtual_gpu":  # A test is too late for it.
+        assert signature(getattr(TorchmemFixture(), name)) == FUNCTIONS[name]
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -149,7 +155,7 @@ def test_the_rows_of_the_profiles():
 
 
 def test_a_note_is_a_string_with_a_code_that_survives_copying():
-    assert sorted(NOTES) == NOTE_CODES.split()
+    assert sorted(NOTES) == sorted(NOTE_CODES.split())
     with pytest_torchmem.measure() as step:
         torch.fft.fft(torch.ones(8))
     (note,) = pickle.loads(pickle.dumps(step)).notes

@@ -13,7 +13,7 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
-  # PyPI's torch for Linux brings gigabytes of CUDA libraries that a runner cannot use.
+  # PyPI's torch for Linux brings gigabytes of CUDA libraries that most jobs do not need.
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
 jobs:
@@ -27,6 +27,26 @@ jobs:
           - { python: "3.10", environment: oldest }
           - { python: "3.11", environment: py }
           - { python: "3.13", environment: newest }
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install tox && tox -e ${{ matrix.environment }}
+
+  virtual-gpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: "" # These need the CUDA build.
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.10", environment: virtual-gpu-oldest }
+          - { python: "3.11", environment: virtual-gpu }
     steps:
       - uses: actions/checkout@v6
         with:

@@ -25,6 +25,11 @@ def allocate(size):
         ("t4-16gb", "t4"),
         ("NVIDIA GeForce RTX 4090", "rtx-4090"),
         ("CUDA", "cuda"),
+        ("NVIDIA B200", "b200"),
+        ("NVIDIA H100 80GB HBM3", "h100-80gb"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("Tesla V100-PCIE-32GB", "v100-32gb"),
+        ("NVIDIA GeForce RTX 3090 Ti", "rtx-3090-ti"),
     ],
 )
 def test_a_gpu_as_people_write_it(typed, name):

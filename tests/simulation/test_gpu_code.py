@@ -181,7 +181,7 @@ def test_what_depends_on_data_is_an_error_that_names_the_line(needs_data):
 def test_what_is_not_modelled_is_noted(act, note):
     with simulate(), measure() as step:
         act(torch.randn(4))
-    assert note in step.notes
+    assert note.code in [found.code for found in step.notes]
 
 
 def test_code_that_was_compiled_before_the_block_is_noted_where_it_runs():

@@ -17,14 +17,12 @@ class MockGpu:
 
     def __init__(self, monkeypatch):
         self.blocks, self.history, self.roots = {}, None, []
-        self.initialized, self.reserved, self.most_allocated = True, 0, 0
-        self._clock, self._waiting = itertools.count(), []
+        self.reserved, self._clock = 0, itertools.count()
         stop_profiler = profiler.stop
         monkeypatch.setitem(PROFILER.devices, "cuda", cuda.Cuda())
         for owner, name, value in (
             (cuda, "IS_BUILT", True),
             (cuda, "torch", SimpleNamespace(cuda=self, autograd=torch.autograd)),
-            (cuda_memory, "call_on_init", self._waiting.append),
             (cuda_memory, "snapshot", self._snapshot),
             (cuda_memory, "is_recording_history", lambda: self.history is not None),
             (cuda_memory, "record_history", self.record_history),
@@ -33,24 +31,18 @@ class MockGpu:
             monkeypatch.setattr(owner, name, value)
 
     def is_initialized(self):
-        return self.initialized
+        return True
 
     def get_allocator_backend(self):
         return "native"
 
-    def initialize(self):
-        while self._waiting:
-            self._waiting.pop()()
-        self.initialized = True
-
     def record_history(self, enabled):
         self.history = [] if enabled else None
 
-    def allocate(self, address, requested, slack=0, device="cuda:0"):
-        size = -(-requested // 512) * 512 + slack
+    def allocate(self, address, requested, device="cuda:0"):
+        size = -(-requested // 512) * 512
         self.blocks[address] = size, requested
-        self.most_allocated = max(self.most_allocated, sum(n for n, _ in self.blocks.values()))
-        self.reserved = max(self.reserved, -(-self.most_allocated // SEGMENT) * SEGMENT)
+        self.reserved = SEGMENT
         if self.history is not None:
             self.history.append({"action": "alloc", "addr": address, "size": requested})
         return self._report(address, size, device)
@@ -61,9 +53,9 @@ class MockGpu:
             self.history.append({"action": "free_requested", "addr": address, "size": requested})
         return self._report(address, -size, device)
 
-    def operator(self, name, *children, overload=""):
+    def operator(self, name, *children):
         fields = SimpleNamespace(sequence_number=-1)
-        return self._item(name, fields, children=list(children), overload_name=overload)
+        return self._item(name, fields, children=list(children), overload_name="")
 
     def run(self, *roots):
         self.roots += roots

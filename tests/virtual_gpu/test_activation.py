@@ -33,9 +33,11 @@ def test_a_script_its_children_and_its_first_rank(project):
         from pytest_torchmem import measure
 
         found = torch.cuda.get_device_properties(3)
-        assert (found.name, found.total_memory, found.multi_processor_count) == ("mine", 48 << 30, 100)
+        assert (found.name, found.total_memory) == ("mine", 48 << 30)
+        assert found.multi_processor_count == 100
         torch.distributed.init_process_group("nccl")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64, bias=False).cuda())
+        model = torch.nn.Linear(64, 64, bias=False).cuda()
+        model = torch.nn.parallel.DistributedDataParallel(model)
         with measure() as step:
             model(torch.ones(8, 64, device="cuda")).sum().backward()
         assert (torch.distributed.get_world_size(), step.communication) == (4, 64 * 64 * 4), step

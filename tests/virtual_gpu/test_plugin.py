@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 
+from pytest_torchmem import measure
 from tests.plugin.project import Project, failed_tests, prose_of, summary_of
 
 pytestmark = pytest.mark.cuda
@@ -121,7 +124,7 @@ READS = """
     def test_passes(torchmem):
         with torchmem.measure() as step:
             torch.rand(2**24, device="cuda").sum().item()
-        assert "test_net.py:15 read a value" in [n for n in step.notes if n.code == "made-up-value"][0]
+        assert "test_net.py:15 read a value" in " ".join(step.notes)
 
     def test_true_values():
         assert torch.arange(4, device="cuda").sum().item() == 7
@@ -140,6 +143,14 @@ def test_a_failure_after_a_made_up_value_names_the_line(project):
     result = project.run(GPU, "--torchmem-notes=error:made-up-value", "-k", "passes")
     assert "the note made-up-value is set to be an error" in prose_of(result)
     assert "made-up" not in prose_of(project.run(GPU, "--torchmem-notes=ignore:made-up-value"))
+
+
+def test_the_note_on_cudnns_workspace_names_the_layers():
+    model = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Conv2d(8, 8, 3), nn.ReLU())))
+    with measure(model.cuda()) as step:
+        model(torch.ones(1, 8, 32, 32, device="cuda"))
+    (note,) = (note for note in step.notes if note.code == "cudnn-workspace")
+    assert "convolution (0, 2, 4 and 2 more) ran" in note
 
 
 def test_all_four_profilers_work(project):

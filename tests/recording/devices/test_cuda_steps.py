@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pytest_torchmem import measure, measure_steps
+from pytest_torchmem import measure, measure_steps, notes
 
 pytestmark = pytest.mark.cuda
 
@@ -56,6 +56,96 @@ def test_a_fresh_cublas_workspace_is_neither_peak_nor_leak():
     step = measure_steps(lambda: nn.functional.linear(x, x, x[0]) @ x, warmup=0)
     assert (step.peak, step.retained, step.leak) == (2 * 64 * 64 * 4, 0, 0)
     assert step.workspace > 2**20
+
+
+def allocate(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def test_figures_count_requests_and_workspace_has_the_rounding():
+    with measure() as step:
+        host, first, _second = torch.empty(7000, dtype=torch.uint8), allocate(100), allocate(1000)
+        del first
+        _third = allocate(16)
+    assert (step.device, step.peak, step.retained) == ("cuda:0", 100 + 1000, 1000 + 16)
+    assert step.peak + step.workspace == 512 + 1024
+    assert (step.devices["cpu"].peak, step.devices["cpu"].reserved) == (host.numel(), None)
+
+
+@pytest.mark.parametrize(
+    ("multiply", "result"),
+    [
+        (lambda x, out: x @ x, 64 * 64 * 4),
+        (lambda x, out: torch.mm(x, x, out=out), 0),
+        (lambda x, out: out.addmm_(x, x), 0),
+        (lambda x, out: torch.dot(x[0], x[1]), 4),
+    ],
+)
+def test_cublas_is_workspace_whichever_block_comes_first(multiply, result):
+    x, out = torch.ones(64, 64, device="cuda"), torch.ones(64, 64, device="cuda")
+    torch._C._cuda_clearCublasWorkspaces()
+    with measure() as first:
+        multiply(x, out)
+    with measure() as second:
+        multiply(x, out)
+    assert (first.peak, first.retained) == (second.peak, second.retained) == (result, 0)
+    assert first.workspace == second.workspace > 2**20
+
+
+def test_a_tensor_may_take_the_address_of_a_cleared_workspace():
+    x = torch.ones(64, 64, device="cuda")
+    torch._C._cuda_clearCublasWorkspaces()
+    with measure() as step:
+        x.clone().addmm_(x, x)
+        torch._C._cuda_clearCublasWorkspaces()
+        allocate(2**22)
+        _kept = allocate(512)
+    assert (step.peak, step.retained) == (2**22, 512)
+
+
+def test_what_is_older_than_the_block_is_reserved_but_not_the_peak():
+    older = allocate(2**28)
+    with measure() as step:
+        del older
+        allocate(512)
+    assert (step.peak, step.workspace) == (512, 0)
+    assert step.reserved >= 2**28
+
+
+def test_a_block_on_the_cpu_says_nothing_of_the_gpu():
+    older = allocate(100)
+    with measure() as step:
+        torch.empty(8)
+        del older
+    assert (list(step.devices), step.peak, step.reserved, step.notes) == (["cpu"], 8 * 4, None, ())
+
+
+def test_the_users_own_history_is_read_and_left_alone():
+    torch.cuda.memory._record_memory_history()
+    try:
+        allocate(300)
+        with measure() as step:
+            allocate(100)
+        history = torch.cuda.memory._snapshot()["device_traces"][0]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    assert step.peak == 100
+    assert [entry["size"] for entry in history if entry["action"] == "alloc"] == [300, 100]
+
+
+def test_without_the_history_blocks_count_whole_and_a_note_says_so():
+    allocate(1)
+    with measure() as step:
+        torch.cuda.memory._record_memory_history(None)
+        allocate(100)
+    assert (step.peak, other_notes(step)) == (512, [notes.CUDA_HISTORY_OFF])
+
+
+def test_backward_stays_on_the_calling_thread_for_the_block_only():
+    before = torch.autograd.is_multithreading_enabled()
+    with measure():
+        inside = torch.autograd.is_multithreading_enabled()
+    assert (inside, torch.autograd.is_multithreading_enabled()) == (False, before)
 
 
 def test_the_users_counters_and_history_are_left_alone():
