@@ -31,6 +31,7 @@ INDUCTOR_LAUNCHER = ("torch._inductor.runtime.triton_heuristics", "CachingAutotu
 """The module and the class whose ``run`` launches each kernel of ``torch.compile``."""
 takes_numbers_as_tensors: Callable[[str], bool] = _C._should_allow_numbers_as_tensors
 """Whether Python may pass ``3`` for a tensor to the operator of this name, such as ``add``."""
+stored_elements: Callable[[Tensor], int] = Tensor._nnz
 storage_identity: Callable[[Tensor], int] = _C._storage_address
 
 
@@ -144,6 +145,11 @@ def storage_size(tensor: Tensor) -> int:
     size = ctypes.c_int64()
     _get_storage_size()(ctypes.byref(ctypes.c_void_p(tensor._cdata)), ctypes.byref(size))
     return size.value
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Unlike a CUDA tensor from DLPack, whose storage may lie inside another one."""
+    return bool(_C._has_Standard_Deleter(_C._storage_address(tensor)))
 
 
 def host_memory(address: int, size: int, dtype: torch.dtype) -> Tensor:

@@ -18,28 +18,33 @@ def handler_of(name: str) -> KernelHandler | None:
 def _communicate(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     """What other ranks would send is made up. NCCL's stand-in makes it agree with what we hold."""
     backend, rank, size = process_group_of(arguments["process_group"])
-    is_root = kernel.operator.name == "broadcast_" and arguments["root_rank"] == rank
+    is_root = kernel.operator.name == "c10d::broadcast_" and arguments["root_rank"] == rank
     # Gloo has real peers, and moves its values with ordinary copies.
     if is_root or "Gloo" in backend:
         return kernel.run_original(keys, arguments)
     memory, names = kernel.values.memory, kernel.operator.schema.tensors
     outputs = tensors_in([arguments[names[0]]])
     inputs = tensors_in(arguments[name] for name in names if name.startswith("input"))
-    if size == 1 and memory.captured is None:
-        for output, source in zip(outputs, inputs, strict=False):
-            hidden(_pass_on, memory, output, source)
+    is_alone = size == 1 and memory.captured is None
+    if is_alone and "reduce" in kernel.operator.name:  # First, since NCCL may scale the result.
+        hidden(_pass_on, memory, outputs, inputs)
         return kernel.run_original(keys, arguments)
     for tensor in filter(memory.can_hold_values, (*inputs, *outputs)):
         hidden(memory.on_host, tensor)
     result = kernel.run_original(keys, arguments)
-    for tensor in outputs:
-        memory.spoil(tensor)
+    if is_alone:
+        hidden(_pass_on, memory, outputs, inputs)
+    else:
+        for tensor in outputs:
+            memory.spoil(tensor)
     return result
 
 
-def _pass_on(memory: DeviceBytes, output: Tensor, source: Tensor) -> None:
-    if memory.is_small(source) and source.numel() == output.numel():
-        true = memory.is_true(source)
-        memory.write(output, memory.on_host(source).reshape(output.shape), true=true)
-    else:
-        memory.spoil(output, overwritten=True)
+def _pass_on(memory: DeviceBytes, outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    """A group of one gets back what it sent."""
+    for output, source in zip(outputs, inputs, strict=False):
+        if memory.is_small(source) and source.numel() == output.numel():
+            sent = memory.on_host(source).reshape(output.shape).clone()
+            memory.write(output, sent, true=memory.is_true(source))
+        else:
+            memory.spoil(output, overwritten=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pytest_torchmem.torch_compat.cuda_kernels import (
     host_memory,
+    owns_its_memory,
     storage_identity,
     storage_size,
     view_like,
@@ -49,9 +50,10 @@ class DeviceBytes:
     def can_hold_values(self, tensor: Tensor) -> bool:
         if not self.is_small(tensor):
             return False
-        size = storage_size(tensor)
+        if not (tensor.is_cuda and tensor.numel()):
+            return True
         # FSDP frees storages under their tensors.
-        return not tensor.numel() or 0 < size <= self._limit_of(tensor)
+        return 0 < storage_size(tensor) <= self._limit_of(tensor) and owns_its_memory(tensor)
 
     def is_written(self, tensor: Tensor) -> bool:
         return self._find(tensor) is not None
@@ -76,7 +78,10 @@ class DeviceBytes:
         address = storage_address(tensor)
         if self.captured is not None:
             self.captured.add(address)
-        if address in self._written:
+        if address and tensor.is_cuda and not owns_its_memory(tensor):
+            end, written = address + storage_size(tensor), list(self._written.items())
+            self.spoil_storages(at for at, one in written if at < end and address < at + one.size)
+        elif address in self._written:
             if overwritten and tensor.nbytes == storage_size(tensor):
                 self.forget(tensor)
             else:
@@ -123,12 +128,21 @@ class DeviceBytes:
             return view_like(storage.host, tensor)
         if not self.can_hold_values(tensor):
             return _harmless(tensor.numel(), tensor.dtype).view(tensor.shape)
+        storage = self._add(tensor)
+        if not (to_overwrite and _covers(tensor, storage.size)):
+            storage.host.copy_(_harmless(storage.host.numel(), tensor.dtype))
+        return view_like(storage.host, tensor)
+
+    def keep_bytes(self, tensor: Tensor) -> None:
+        """For made-up values that the stand-in for CUDA has written. Runs CPU operators."""
+        if storage_address(tensor) and self.can_hold_values(tensor) and not self.is_written(tensor):
+            self._add(tensor)
+
+    def _add(self, tensor: Tensor) -> _WrittenStorage:
         address, size = storage_address(tensor), storage_size(tensor)
-        flat = host_memory(address, size, tensor.dtype)
-        if not (to_overwrite and _covers(tensor, size)):
-            flat.copy_(_harmless(flat.numel(), flat.dtype))
-        self._written[address] = _WrittenStorage(flat, size, storage_identity(tensor), False)
-        return view_like(flat, tensor)
+        host = host_memory(address, size, tensor.dtype)
+        self._written[address] = _WrittenStorage(host, size, storage_identity(tensor), False)
+        return self._written[address]
 
     def _limit_of(self, tensor: Tensor) -> int:
         return self._limit * INDEX_FACTOR if tensor.dtype in _INDEX_TYPES else self._limit

@@ -4,15 +4,16 @@ Boolean indexing and ``masked_select`` call ``nonzero``. ``bincount`` and ``repe
 their sizes from ordinary operators, and so need nothing here.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pytest_torchmem.virtual_gpu.values.cpu_kernels import run_on_cpu
+from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
-from pytest_torchmem.virtual_gpu.values.kernels import ValueKernel
+from pytest_torchmem.virtual_gpu.values.kernels import ValueKernel, compute
 from pytest_torchmem.virtual_gpu.values.operators import NamedArguments
 
 
@@ -61,6 +62,29 @@ def unique(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     return results
 
 
+def extension(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
+    """An operator such as ``nms`` may size its result by what its kernels have not written."""
+    values, call = kernel.values, kernel.operator.call(arguments)
+    values.running.has_read = False
+    result = compute(kernel, keys, arguments)
+    if not values.running.has_read:
+        return result
+    true = False
+    if (
+        isinstance(result, Tensor)
+        and not call.written
+        and all(map(values.memory.is_small, call.read))
+    ):
+        on_host = partial(map_arguments, values.memory.on_host, arguments)
+        with suppress(RuntimeError):  # It has no CPU kernel.
+            found = hidden(lambda: run_on_cpu(kernel.operator, on_host(), None))
+            true = all(values.memory.is_true(one) for one in call.read if one.is_cuda)
+            hidden(partial(values.memory.write, result.resize_(found.shape), found, true=true))
+    if not true:
+        values.report_read()
+    return result
+
+
 def _unique_on_cpu(kernel: ValueKernel, arguments: NamedArguments, is_small: bool) -> Any:
     """A large tensor counts as one element, or one slice, repeated."""
     tensor, dim = arguments["self"], arguments.get("dim")
@@ -75,7 +99,7 @@ def _unique_on_cpu(kernel: ValueKernel, arguments: NamedArguments, is_small: boo
 
 def _check_shape(kernel: ValueKernel, tensor: Tensor) -> bool:
     """Reports a made-up shape even inside another kernel, whose memory then depends on it."""
-    memory = kernel.values.memory
+    memory, kernel.values.running.has_read = kernel.values.memory, True
     if not (true := memory.is_small(tensor) and memory.is_true(tensor)):
         kernel.values.report_read()
     return true

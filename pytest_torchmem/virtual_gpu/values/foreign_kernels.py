@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pytest_torchmem.torch_compat.cuda_kernels import INDUCTOR_LAUNCHER, has_compiled_kernel
+from pytest_torchmem.torch_compat.cuda_kernels import INDUCTOR_LAUNCHER
 from pytest_torchmem.torch_compat.dispatcher import registered_for
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
@@ -90,7 +90,7 @@ def _watch_libraries(on_new_operators: Callable[[list[str]], None]) -> None:
     def loaded(*args: Any, **kwargs: Any) -> None:
         new = set(registered_for("CUDA")) - known
         known.update(new)
-        on_new_operators([name for name in sorted(new) if has_compiled_kernel(name)])
+        on_new_operators(sorted(new))
 
     _after(type(torch.ops), "load_library", loaded)
 

@@ -1,6 +1,7 @@
 """Puts our kernels in front of torch's CUDA kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from pytest_torchmem.events import SourceLine
 from pytest_torchmem.torch_compat.cuda_kernels import (
@@ -51,7 +52,7 @@ _HANDLERS: dict[str, KernelHandler | None] = {
 }
 _FOR_EACH = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 # Their one kernel for all devices launches CUDA kernels itself.
-_COMPOSITES = ("aten::copy_",)
+_COMPOSITES = ("aten::copy_", "aten::mode.values", "aten::conj_physical_")
 
 
 def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) -> None:
@@ -60,34 +61,34 @@ def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) ->
     ``on_made_up_read`` gets the innermost line of user code whenever any other value is read.
     """
     values = VirtualValues(DeviceBytes(limit), on_made_up_read)
-    names = [*registered_for("CUDA"), *_COMPOSITES]
-    _override(values, "CUDA", {name: _handler_of(name) for name in names})
+    override_dense = partial(_override, values, "CUDA", _handler_of)
+    override_dense([*registered_for("CUDA"), *_COMPOSITES])
     for key in other_layouts.KEYS:
-        _override(
-            values, key, {name: other_layouts.handler_of(name) for name in registered_for(key)}
-        )
-    foreign_kernels.watch(
-        values, lambda names: _override(values, "CUDA", dict.fromkeys(names, compute))
-    )
+        _override(values, key, other_layouts.handler_of, registered_for(key))
+    foreign_kernels.watch(values, override_dense)
 
 
 def _handler_of(name: str) -> KernelHandler | None:
     namespace, _, overload = name.partition("::")
     if namespace == "c10d":
         return collectives.handler_of(overload)
-    if namespace != "aten" and not has_compiled_kernel(name):
-        return None
+    if namespace != "aten":
+        # A kernel in Python is made of operators and launches that we see.
+        return dynamic_shapes.extension if has_compiled_kernel(name) else None
     if overload.startswith(_FOR_EACH):
         return compute_for_each
     return _HANDLERS.get(overload, _HANDLERS.get(overload.partition(".")[0], compute))
 
 
 def _override(
-    values: VirtualValues, key: str, handlers: Mapping[str, KernelHandler | None]
+    values: VirtualValues,
+    key: str,
+    handler_of: Callable[[str], KernelHandler | None],
+    names: Iterable[str],
 ) -> None:
     kernels = {
         name: ValueKernel(values, name, key, handler)
-        for name, handler in handlers.items()
-        if handler and not returns_a_view(name)
+        for name in names
+        if (handler := handler_of(name)) and not returns_a_view(name)
     }
     override_kernels(key, kernels)

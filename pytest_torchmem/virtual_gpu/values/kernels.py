@@ -37,6 +37,8 @@ class _RunningKernels(threading.local):
     outermost: CudaOperator | None = None
     answer: int | None = None
     """What the running kernel gets when it reads a size that it has no way to compute."""
+    has_read = False
+    """Whether a kernel has read a value or a shape from the device since this was cleared."""
 
 
 @dataclass
@@ -49,7 +51,7 @@ class VirtualValues:
 
     def check_read(self, tensor: Tensor) -> None:
         """Call this when the tensor's values reach the host, or decide a shape."""
-        outermost = self.running.outermost
+        outermost, self.running.has_read = self.running.outermost, True
         # A kernel's checks of its own arguments are not the program's reads.
         if outermost is not None and not outermost.is_shaped_by_values:
             return

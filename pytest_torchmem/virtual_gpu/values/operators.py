@@ -33,6 +33,7 @@ class CudaOperator:
     def __init__(self, full_name: str) -> None:
         self.schema = schema = schema_of(full_name)
         self.name = name = full_name.removeprefix("aten::").partition(".")[0]
+        self.namespace = full_name.partition("::")[0]
         self.is_random = torch.Tag.nondeterministic_seeded in schema.operator.tags
         self.is_random |= "generator" in schema.names
         self.is_shaped_by_values = torch.Tag.dynamic_output_shape in schema.operator.tags

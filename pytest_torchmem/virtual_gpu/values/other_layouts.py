@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_torchmem.torch_compat.cuda_kernels import stored_elements
 from pytest_torchmem.torch_compat.tensors import coo_parts
 from pytest_torchmem.virtual_gpu.values.device_bytes import storage_address
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
@@ -24,6 +25,8 @@ _NO_ARITHMETIC = re.compile(
 
 
 def handler_of(name: str) -> KernelHandler | None:
+    if name == "aten::_coalesce":
+        return _coalesce
     return None if _NO_ARITHMETIC.match(name) else _make_up
 
 
@@ -35,7 +38,28 @@ def _make_up(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> An
     for part in hidden(_parts, [*call.written, *tensors_in([returned])]):
         if storage_address(part) not in unchanged:
             memory.spoil(part)
+    counts = hidden(_counts, call.read)
+    # Any other count has come from a kernel that did not run.
+    if counts and set(hidden(_counts, tensors_in([returned]))) - {*counts, sum(counts)}:
+        kernel.values.report_read()
     return returned
+
+
+def _counts(tensors: list[Tensor]) -> list[int]:
+    return [stored_elements(one) for one in tensors if one.layout is not torch.strided]
+
+
+def _coalesce(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
+    """The original would take its count from bytes that no kernel wrote, so it cannot run."""
+    tensor = arguments["self"]
+    indices, values = coo_parts(tensor)
+    if len(values) < 2 or not len(indices):
+        return kernel.run_original(keys, arguments)
+    indices, places = indices.unique(dim=1, return_inverse=True)
+    sums = torch.zeros_like(values).index_add_(0, places, values)[: indices.shape[1]]
+    return torch.sparse_coo_tensor(
+        indices, sums, tensor.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def _parts(tensors: list[Tensor]) -> list[Tensor]:

@@ -35,6 +35,10 @@ def resize(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
 def copy(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> Any:
     target, source, memory = arguments["self"], arguments["src"], kernel.values.memory
     if target.is_cuda:
+        outermost = kernel.values.running.outermost
+        # NCCL gathers into a buffer of its own, and copies from that.
+        if outermost and "gather" in outermost.name and outermost.namespace == "c10d":
+            hidden(memory.keep_bytes, source)
         return compute(kernel, keys, arguments)
     if target.device.type != "cpu":
         return kernel.run_original(keys, arguments)

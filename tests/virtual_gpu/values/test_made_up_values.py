@@ -110,6 +110,21 @@ def test_the_next_tensor_at_an_address_inherits_nothing(is_true):
         del x
 
 
+def test_a_write_through_dlpack_reaches_the_tensor_that_owns_the_memory(is_true):
+    owner = torch.ones(256, device="cuda")
+    borrowed = torch.from_dlpack(owner[128:])
+    assert not is_true(borrowed)
+    assert (is_true(owner), owner.sum().item()) == (True, 256)
+    borrowed.zero_()
+    assert not is_true(owner)
+
+
+def test_compiled_code_makes_up_its_results_and_leaves_its_inputs(is_true):
+    source, total = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+    result = torch.compile(lambda x, total: total.add_(x).sin())(source, total)
+    assert [is_true(one) for one in (source, total, result)] == [True, False, False]
+
+
 def test_a_large_tensor_does_not_spoil_its_list(is_true):
     tensors = [torch.ones(LARGE, device="cuda"), torch.ones(2, device="cuda")]
     torch._foreach_mul_(tensors, [2, 3])

@@ -66,6 +66,13 @@ EXPRESSIONS = {
     "bincount": lambda x: x.flatten().abs().mul(3).long().bincount(),
     "repeat_interleave": lambda x: x.repeat_interleave(x[:, 0].abs().long() + 1, 0),
     "one_hot": lambda x: F.one_hot(x.argmax(1)),
+    "mode": lambda x: torch.mode(x, out=(x.new_ones(3), x.new_ones(3).long()))[0],
+    "conjugated in place": lambda x: torch.complex(x, x).conj_physical_(),
+    "coalesce": lambda x: (
+        torch.sparse_coo_tensor(x[None, :, 0].gt(0), x, (2, 4), check_invariants=False)
+        .coalesce()
+        .values()
+    ),
     "cummax": lambda x: tuple(x.cummax(1)),
     "half to float": lambda x: x.half().softmax(1, dtype=torch.float32),
     "predicates": lambda x: (torch.equal(x, x + 0), torch.equal(x, x + 1), torch.allclose(x, x)),
@@ -253,6 +260,12 @@ def test_a_list_with_tensors_of_both_devices_is_updated_once():
 def test_an_assertion_on_the_device_fails():
     with pytest.raises(RuntimeError, match="device-side assert"):
         torch._assert_async(torch.zeros((), device="cuda"))
+
+
+def test_an_extension_gets_its_values_and_its_shape_from_its_cpu_kernel():
+    operators = pytest.importorskip("torchvision.ops")
+    boxes = torch.tensor([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]], device="cuda")
+    assert operators.nms(boxes, boxes.new_tensor([0.9, 0.8, 0.7]), 0.5).tolist() == [0, 2]
 
 
 def test_a_mixture_of_experts_generates_what_the_cpu_does():
