@@ -9,6 +9,8 @@ from pytest_torchmem.analysis.origins import Origin
 from pytest_torchmem.analysis.steps import DeviceStep
 from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
 
+# Some of what looks like activations turns out to be state, so several moments are kept.
+# Several, since the fullest moment shrinks when some of its tensors turn out to be state.
 _ACTIVATION_CANDIDATES = 8
 
 
@@ -29,9 +31,9 @@ class DeviceMemory:
     def begin_step(self) -> None:
         """From here on, all that is alive counts as older than the block."""
         self._timeline = TimelineLiveSet(self._phase) if self._phase else None
-        self._counted = self._timeline or LiveSet()  # All that counts toward the peak.
+        self._toward_peak = self._timeline or LiveSet()  # All that counts toward the peak.
         self._state = {role: LiveSet() for role in STATE_ROLES}
-        self._unowned = LiveSet(_ACTIVATION_CANDIDATES)  # Made in this step, and not state.
+        self._new_non_state = LiveSet(_ACTIVATION_CANDIDATES)  # Made in this step, and not state.
         self._workspace = 0
         self._saw_backward = False
         self._freed_older = Attribution()
@@ -39,19 +41,19 @@ class DeviceMemory:
         for allocation in self._live.values():
             allocation.is_new = False
             if allocation.holders:
-                self._counted.add(allocation)
+                self._toward_peak.add(allocation)
             if allocation.role is not None:
                 self._state[allocation.role].add(allocation)
-        for live_set in (self._counted, *self._state.values()):
+        for live_set in (self._toward_peak, *self._state.values()):
             live_set.mark()
-        self._true_peak = self._counted.size + self._overhead
+        self._peak_with_workspace = self._toward_peak.size + self._overhead
         self._most_reserved = self._reserved
         self._communication: int | None = None
 
     def set_allocator(self, state: AllocatorState) -> None:
         self._overhead, self._reserved = state.overhead, state.reserved
         self._most_reserved = max(self._most_reserved or 0, state.reserved)
-        self._update_true_peak()
+        self._update_peak_with_workspace()
 
     def send(self, size: int) -> None:
         self._communication = (self._communication or 0) + size
@@ -59,17 +61,16 @@ class DeviceMemory:
     def allocate(self, address: int, size: int, origin: Origin, *, is_workspace: bool) -> None:
         # If the address was in use, a thread that we cannot see has freed it.
         self.free(address)
-        allocation = self._live[address] = Allocation(
-            size, origin, is_new=True, is_workspace=is_workspace
-        )
+        allocation = Allocation(size, origin, is_new=True, is_workspace=is_workspace)
+        self._live[address] = allocation
         self.net_allocated += size
         if is_workspace:
             self._workspace += size
         else:
-            self._unowned.add(allocation)
-            self._counted.add(allocation)
-            self._counted.mark()
-        self._update_true_peak()
+            self._new_non_state.add(allocation)
+            self._toward_peak.add(allocation)
+            self._toward_peak.mark()
+        self._update_peak_with_workspace()
 
     def free(self, address: int) -> int:
         """Returns the size of the allocation, or 0 for one that is not known."""
@@ -79,10 +80,9 @@ class DeviceMemory:
         self.net_allocated -= allocation.size
         if allocation.is_workspace:
             self._workspace -= allocation.size
-        self._counted.remove(allocation)
-        (self._unowned if allocation.role is None else self._state[allocation.role]).remove(
-            allocation
-        )
+        self._toward_peak.remove(allocation)
+        live_set = self._new_non_state if allocation.role is None else self._state[allocation.role]
+        live_set.remove(allocation)
         if not allocation.is_new:
             self._freed_older.add(Cause(allocation.origin, allocation.owners), -allocation.size, -1)
         allocation.holders, allocation.role = (), None
@@ -98,14 +98,10 @@ class DeviceMemory:
         for holder, storages in holdings.items():
             for allocation in self._held.pop(holder, ()):
                 if allocation.holders:
-                    allocation.holders = tuple(
-                        other for other in allocation.holders if other != holder
-                    )
+                    allocation.holders = tuple(h for h in allocation.holders if h != holder)
                     touched[allocation] = None
-            allocations = self._held[holder] = list(
-                dict.fromkeys(map(self._allocation_of, storages))
-            )
-            for allocation in allocations:
+            self._held[holder] = list(dict.fromkeys(map(self._allocation_of, storages)))
+            for allocation in self._held[holder]:
                 allocation.holders += (holder,)
                 touched[allocation] = None
         for allocation in touched:
@@ -117,33 +113,33 @@ class DeviceMemory:
     def backward_starts(self) -> None:
         if not self._saw_backward:
             self._saw_backward = True
-            self._unowned.forget_candidates()
-        self._unowned.mark()
+            self._new_non_state.forget_candidates()
+        self._new_non_state.mark()
         if self._timeline:
             self._timeline.backward_starts()
 
     def module_returns(self) -> None:
         if not self._saw_backward:
-            self._unowned.mark()
+            self._new_non_state.mark()
         if self._timeline:
             self._timeline.module_returns()
 
-    def step(self, flops: Mapping[str, Attribution]) -> DeviceStep:
+    def step_figures(self, flops: Mapping[str, Attribution]) -> DeviceStep:
         """The device's figures since the step began."""
         live_sets = {role.value: live_set for role, live_set in self._state.items()}
-        live_sets |= {"activations": self._unowned, "peak": self._counted}
+        live_sets |= {"activations": self._new_non_state, "peak": self._toward_peak}
         fullest = {name: live_set.fullest() for name, live_set in live_sets.items()}
-        fullest["retained"] = self._unowned.members()
+        fullest["retained"] = self._new_non_state.members()
         attributed = {name: _attribute(live) for name, live in fullest.items() if live is not None}
         totals = {
-            "workspace": self._true_peak - attributed["peak"].total,
+            "workspace": self._peak_with_workspace - attributed["peak"].total,
             "reserved": self._most_reserved,
             "communication": self._communication,
         }
         timeline = self._timeline.points_by_band() if self._timeline else ()
         return DeviceStep({**attributed, **flops}, totals, timeline)
 
-    def growth(self) -> Attribution:
+    def tensor_growth(self) -> Attribution:
         """What this step has allocated and not freed, less what it has freed of older memory."""
         made = _attribute(allocation for allocation in self._live.values() if allocation.is_new)
         return Attribution.sum([made, self._freed_older])
@@ -152,12 +148,11 @@ class DeviceMemory:
     def may_hold_garbage(self) -> bool:
         released = sum(n for cause, n in self._freed_older.amounts.items() if not cause.owners)
         # State can be garbage too: a model or an optimizer that the step made and dropped.
-        return self._unowned.size + released > 0 or self.net_allocated > self._net_at_start
+        return self._new_non_state.size + released > 0 or self.net_allocated > self._net_at_start
 
-    def _update_true_peak(self) -> None:
-        self._true_peak = max(
-            self._true_peak, self._counted.size + self._workspace + self._overhead
-        )
+    def _update_peak_with_workspace(self) -> None:
+        allocated = self._toward_peak.size + self._workspace + self._overhead
+        self._peak_with_workspace = max(self._peak_with_workspace, allocated)
 
     def _allocation_of(self, storage: Storage) -> Allocation:
         if storage.address not in self._live:
@@ -167,28 +162,26 @@ class DeviceMemory:
     def _update_role(self, allocation: Allocation) -> None:
         held_as = {holder.role for holder in allocation.holders}
         role = next((role for role in STATE_ROLES if role in held_as), None)
-        if allocation.holders and allocation not in self._counted:
+        if allocation.holders and allocation not in self._toward_peak:
             # Older than the step, so it has been there since the start.
-            self._counted.backdate(allocation)
-            self._true_peak += allocation.size
+            self._toward_peak.backdate(allocation)
+            self._peak_with_workspace += allocation.size
         if role is not allocation.role:
             if allocation.role is None:
-                # Only the next `Holdings` tells us of a role, which it has had all along.
-                self._unowned.retract(allocation)
+                # Roles are learnt late. It was state from the start, and so never an activation.
+                self._new_non_state.retract(allocation)
             else:
                 self._state[allocation.role].remove(allocation)
             if role is None:
                 if allocation.is_new:
-                    self._unowned.add(allocation)
+                    self._new_non_state.add(allocation)
             elif allocation.is_new or allocation.owners:
                 self._state[role].add(allocation)
             else:
                 self._state[role].backdate(allocation)
             allocation.role = role
         if role is not None:
-            allocation.owners = tuple(
-                holder for holder in allocation.holders if holder.role is role
-            )
+            allocation.owners = tuple(h for h in allocation.holders if h.role is role)
 
 
 def _attribute(allocations: Iterable[Allocation]) -> Attribution:

@@ -2,21 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Event
-from pytest_torchmem.recording.devices.cuda_allocator import (
-    Address,
-    AllocatorSnapshot,
-    CudaAllocations,
-    read_blocks,
-    read_requests,
-)
+from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations
 from pytest_torchmem.recording.devices.device import Device
-from pytest_torchmem.torch_compat import cuda_memory
+from pytest_torchmem.torch_compat import cuda_memory, profiler
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 
 IS_BUILT: bool = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
@@ -28,9 +23,11 @@ class Cuda(Device):
 
     def __init__(self) -> None:
         self._running = self._awaits_init = self._history_is_ours = self.has_events = False
-        self._before: AllocatorSnapshot | None = None
-        self._cublas_blocks: set[Address] = set()
+        self._before: list[dict[str, Any]] | None = None
+        """The allocator's segments when the chunk began."""
+        self._cublas: set[Address] = set()
         self._error = ""
+        self._opening_note = notes.CUDA_UNVERIFIED
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
         if self.has_events:
@@ -44,7 +41,7 @@ class Cuda(Device):
 
     def opening_events(self, name: str) -> Sequence[Event]:
         states = [state for state in self._allocations.opening if state.device == name]
-        return [notes.CUDA_UNVERIFIED, *states]
+        return [self._opening_note, *states]
 
     def start(self) -> None:
         if not IS_BUILT:
@@ -68,13 +65,11 @@ class Cuda(Device):
             raise MeasurementError(self._error)
         if self._before is not None:
             try:
-                requests = read_requests(cuda_memory.snapshot())
+                traces = cuda_memory.snapshot()["device_traces"]
                 if self._history_is_ours:
                     cuda_memory.record_history(False)
-                roots = results.experimental_event_tree()
-                self._allocations = CudaAllocations(
-                    roots, self._before, requests, self._cublas_blocks
-                )
+                roots = profiler.roots_of(results)
+                self._allocations = CudaAllocations(roots, self._before, traces, self._cublas)
             except Exception as error:
                 raise MeasurementError(_UNREADABLE.format(error)) from error
             self.has_events = True
@@ -100,7 +95,7 @@ class Cuda(Device):
         try:
             # The user's own history has all that we need, and must not be cleared.
             self._history_is_ours = not cuda_memory.is_recording_history()
-            self._before = read_blocks(cuda_memory.snapshot())
+            self._before = cuda_memory.snapshot()["segments"]
             if self._history_is_ours:
                 cuda_memory.record_history(True)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Needs an NVIDIA GPU: ``pytest -m cuda``."""
+"""Recording CUDA memory, on a real or a virtual GPU."""
 
 import subprocess
 import sys
@@ -8,18 +8,15 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pytest_torchmem import measure, measure_steps, notes
+from pytest_torchmem import measure, measure_steps
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA gpu"),
-]
+pytestmark = pytest.mark.cuda
 
 PARAMETERS = (256 * 512 + 512 + 512 * 128 + 128) * 4
 
 
-def doubts(step):
-    return [note for note in step.notes if note != notes.CUDA_UNVERIFIED]
+def other_notes(step):
+    return [note for note in step.notes if note.code not in ("cuda-unverified", "virtual-gpu")]
 
 
 def mlp(device):
@@ -38,7 +35,7 @@ def train(device, *, recompute=False):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_step_has_the_cpus_figures(recompute):
     gpu, cpu = train("cuda", recompute=recompute), train("cpu", recompute=recompute)
-    assert (gpu.device, doubts(gpu)) == ("cuda:0", [])
+    assert (gpu.device, other_notes(gpu)) == ("cuda:0", [])
     assert gpu.weights == gpu.gradients == PARAMETERS
     assert (gpu.flops_forward, gpu.flops_backward) == (cpu.flops_forward, cpu.flops_backward)
     assert gpu.layers["0"].flops_backward == cpu.layers["0"].flops_backward
