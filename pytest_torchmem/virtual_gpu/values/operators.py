@@ -69,7 +69,7 @@ class OperatorCall(NamedTuple):
     written: list[Tensor]
 
 
-def tensors_in(values: Iterable[object]) -> list[Tensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):

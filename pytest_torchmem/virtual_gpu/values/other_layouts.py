@@ -55,7 +55,7 @@ def _coalesce(kernel: ValueKernel, keys: object, arguments: NamedArguments) -> A
     indices, values = coo_parts(tensor)
     if len(values) < 2 or not len(indices):
         return kernel.run_original(keys, arguments)
-    indices, places = indices.unique(dim=1, return_inverse=True)
+    indices, places = torch.unique(indices, dim=1, return_inverse=True)
     sums = torch.zeros_like(values).index_add_(0, places, values)[: indices.shape[1]]
     return torch.sparse_coo_tensor(
         indices, sums, tensor.shape, is_coalesced=True, check_invariants=False

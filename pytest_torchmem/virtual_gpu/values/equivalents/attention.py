@@ -3,6 +3,7 @@
 The seed of the dropout mask travels to backward in the result that holds CUDA's random state.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class _PlainAttention:
             self.kept /= (1 - dropout) or 1
 
     def output(self) -> Tensor:
-        return (self.weights * self.kept) @ self.value
+        return torch.matmul(self.weights * self.kept, self.value)
 
     def gradients(self, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Of the query, the key, the value and the bias."""
@@ -88,7 +89,7 @@ def efficient_backward(grad_out_: Tensor, **given: Any) -> tuple[Tensor, ...]:
     return _PlainAttention(given, _saved_seed(given)).gradients(grad_out_)
 
 
-EQUIVALENTS = {
+EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention": flash,
     "_scaled_dot_product_flash_attention_backward": flash_backward,
     "_scaled_dot_product_cudnn_attention": cudnn,

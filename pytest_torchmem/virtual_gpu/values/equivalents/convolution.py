@@ -1,5 +1,6 @@
 """cuDNN's and CUDA's own convolutions, and cuDNN's spatial transformers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def grid_sampler_backward(self: Tensor, grid: Tensor, grad_output: Tensor) -> An
     return aten.grid_sampler_2d_backward(grad_output, self, grid, 0, 0, True, [True, True])
 
 
-EQUIVALENTS = {
+EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "cudnn_convolution": convolution,
     "cudnn_convolution_transpose": convolution,
     "_conv_depthwise2d": convolution,
