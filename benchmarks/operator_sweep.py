@@ -17,9 +17,9 @@ import sys
 import tempfile
 import warnings
 
+from pytest_torchmem import use_virtual_gpu
 from pytest_torchmem.virtual_gpu import library
 
-H100 = library.DeviceProperties("NVIDIA H100 80GB HBM3", 81079 << 20, 600 << 20, (9, 0), 132)
 # The samples are tiny, so only a size that nobody computed comes near this.
 GARBAGE_SIZE = 1 << 30
 GARBAGE_ERROR = re.compile(r"out of memory|negative dimension|size calculation overflow|bad_alloc")
@@ -28,10 +28,11 @@ FAULTS = ("crashed or hung", "asked for a garbage size")
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpu", default="h100-80gb")
     parser.add_argument("--match", default="", help="a pattern for the names of operators")
     parser.add_argument("--samples", type=int, default=4, help="for each operator and dtype")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
-    parser.add_argument("--no-values", action="store_true", help="compute no small tensors")
+    parser.add_argument("--value-limit", type=int, help="a low one makes the samples large")
     parser.add_argument("--worker", nargs=2, metavar=("FIRST", "LOG"), help=argparse.SUPPRESS)
     return parser.parse_args()
 
@@ -96,14 +97,8 @@ def run_operator(torch, operator, options):
 
 def work(options):
     """Logs each operator before and after it runs, so that a crash has a name."""
-    library.load(H100)
+    use_virtual_gpu(options.gpu, value_limit=options.value_limit)
     import torch
-
-    if not options.no_values:
-        from pytest_torchmem.virtual_gpu.values import DEFAULT_LIMIT
-        from pytest_torchmem.virtual_gpu.values.install import install
-
-        install(DEFAULT_LIMIT, lambda line: None)
     from torch.testing._internal.common_methods_invocations import op_db
 
     warnings.simplefilter("ignore")

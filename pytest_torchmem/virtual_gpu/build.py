@@ -22,7 +22,9 @@ _DRIVER_ALIASES = ("libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1")
 _PACKAGE = Path(__file__).parent
 _SOURCES = _PACKAGE / "csrc"
 _GENERATORS = ("build.py", "elf.py", "installation.py", "stub_rules.py", "stubs.py")
-_FLAGS = ("-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fPIC", "-pthread")
+_FLAGS = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-fPIC", "-pthread"]
+# $CC may hold options for the linker, of which clang warns when it only compiles.
+_FLAGS += ["-Wno-unused-command-line-argument"]
 # The headers of these types need nvcc's own, so we define their include guards.
 _SKIPPED_HEADERS = ("-D__CUDA_FP16_H__", "-D__CUDA_BF16_H__", "-D__CUDA_FP8_H__")
 
@@ -92,7 +94,7 @@ def _compile(installation: CudaInstallation, folder: Path) -> None:
     (folder / "headers.c").write_text("".join(f"#include <{one}>\n" for one in headers))
     declarations = _cc(folder, *flags, "-E", "-P", "headers.c")
     (folder / "stubs.c").write_text(write_stubs(declarations, exported))
-    _cc(folder, *flags, "-c", "stubs.c")
+    _cc(folder, *flags, "-O0", "-c", "stubs.c")
     sources = sorted(map(str, _SOURCES.glob("*.c")))
     link = ("-shared", "-Wl,-Bsymbolic", f"-Wl,-soname,{DRIVER}", *per_thread, "-ldl", "-lm")
     _cc(folder, *flags, "-O1", *sources, "stubs.o", *link, "-o", DRIVER)

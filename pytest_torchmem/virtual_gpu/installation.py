@@ -40,7 +40,9 @@ def find_installation() -> CudaInstallation:
             f"needs torch's CUDA 12 or CUDA 13 build, and the torch in this environment {found}. "
             "`pip install torch` from PyPI gives that build, and needs no GPU."
         )
-    roots = _package_folders("nvidia")
+    # torch links to the `nvidia` folder beside it, and otherwise looks for one on sys.path.
+    beside_torch = (one.parent / "nvidia" for one in _package_folders("torch"))
+    roots = dict.fromkeys([*beside_torch, *_package_folders("nvidia")])
     # CUDA 13's packages share the folder `cu13`, and CUDA 12's have one each. An upgrade of torch
     # leaves both behind, so the order decides.
     folders = sorted(

@@ -9,7 +9,9 @@ size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
 size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
 
 cudnnStatus_t cudnnGetProperty(libraryPropertyType part, int *value) {
-  *value = part == MAJOR_VERSION ? CUDNN_MAJOR : part == MINOR_VERSION ? CUDNN_MINOR : CUDNN_PATCHLEVEL;
+  *value = part == MAJOR_VERSION   ? CUDNN_MAJOR
+           : part == MINOR_VERSION ? CUDNN_MINOR
+                                   : CUDNN_PATCHLEVEL;
   return 0;
 }
 
@@ -17,7 +19,9 @@ void cudnnGetLastErrorString(char *message, size_t size) {
   if (size) *message = 0;
 }
 
-cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *stream) { return *stream = NULL, 0; }
+cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *stream) {
+  return *stream = NULL, 0;
+}
 
 /* A descriptor inherits the contents of those that it is made from, up to the execution plan. */
 enum { CONVOLUTION = 1, ATTENTION = 2 };

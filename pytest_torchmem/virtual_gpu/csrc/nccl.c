@@ -116,7 +116,8 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *factor, ncclDataTyp
 static void reduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t op,
                    int ranks) {
   vgpu_copy(to, from, count * width(type));
-  if (op == ncclMin || op == ncclMax || op == ncclAvg || !vgpu_is_copied(count * width(type))) return;
+  bool keeps_value = op == ncclMin || op == ncclMax || op == ncclAvg;
+  if (keeps_value || !vgpu_is_copied(count * width(type))) return;
   long double factor = op >= ncclNumOps ? ranks * factors[op - ncclNumOps] : ranks;
   for (size_t i = 0; i < count; i++) {
     long double value = load(to, i, type);

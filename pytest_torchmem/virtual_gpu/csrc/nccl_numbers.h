@@ -4,7 +4,7 @@
 #include <nccl.h>
 #include <stdint.h>
 
-/* nccl.h hides the name from C. */
+/* nccl.h has this name only with cuda_bf16.h, which we skip. */
 #define BFLOAT16 9
 
 #define C_TYPES(X)                                                                    \

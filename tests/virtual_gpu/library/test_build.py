@@ -72,6 +72,6 @@ def test_concurrent_starts_build_once(tmp_path):
 def test_it_defines_every_cuda_function_that_torch_calls():
     libraries = Path(find_spec("torch").origin).parent.glob("lib/*.so")
     imports = subprocess.check_output(["nm", "-D", "--undefined-only", *libraries], text=True)
-    called = set(re.findall(r" U (_*(?:cu|nccl|nvrtc)\w+)", imports))
+    called = set(re.findall(r" U (_*(?:cu|nccl|nvrtc)[a-z]*[A-Z]\w+)", imports))
     assert {"cudaMalloc", "cudnnBackendExecute", "ncclAllReduce"} <= called
     assert called - set(exported_functions(build_libraries() / DRIVER)) == set()

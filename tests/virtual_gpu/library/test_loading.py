@@ -47,7 +47,8 @@ def test_the_devices_are_virtual_where_a_driver_is_installed(installed_driver):
 
         first = torch.tensor([1.0, 2.0]).cuda()
         assert first.to("cuda:1").tolist() == [1, 2]
-        assert torch.cuda.comm.reduce_add(torch.cuda.comm.broadcast(first, [0, 1])).tolist() == [2, 4]
+        copies = torch.cuda.comm.broadcast(first, [0, 1])
+        assert torch.cuda.comm.reduce_add(copies).tolist() == [2, 4]
         with pytest.raises(RuntimeError, match="invalid device ordinal"):
             torch.empty(1, device="cuda:2")
         """,
