@@ -28,11 +28,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"# ([\w/.]+\.\w+)\n")
 STARTS_A_GPU = {"console": "--torchmem-gpu", "python": "use_virtual_gpu("}
-GPU_PAGES = [
-    page
-    for page in PAGES
-    if any(needs_virtual_gpu(*block) for block in BLOCK.findall(page.read_text(encoding="utf-8")))
-]
 
 
 def assert_printed(expected, printed):
@@ -76,6 +71,13 @@ def write_if_file(body, pytester):
 
 def needs_virtual_gpu(language, body):
     return language in STARTS_A_GPU and STARTS_A_GPU[language] in body
+
+
+GPU_PAGES = [
+    page
+    for page in PAGES
+    if any(needs_virtual_gpu(*block) for block in BLOCK.findall(page.read_text(encoding="utf-8")))
+]
 
 
 @pytest.mark.cuda(virtual=True)
