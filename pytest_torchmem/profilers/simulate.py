@@ -18,6 +18,7 @@ from pytest_torchmem.simulation.memory.simulated_gpu import OutOfMemory, Simulat
 from pytest_torchmem.simulation.simulator import Simulator
 from pytest_torchmem.text.tables import table
 from pytest_torchmem.text.units import BYTES
+from pytest_torchmem.virtual_gpu.activation import active_settings
 
 SIMULATES = "it simulates a GPU."
 """Why ``--torchmem-all`` does not measure a test."""
@@ -67,6 +68,14 @@ def refuse_in_simulation(function: str) -> None:
 def with_headroom(measurement: Measurement) -> Measurement:
     """Adds ``headroom``, if this is a prediction for a GPU of limited size."""
     simulator = Simulator.running
+    if simulator is None and (settings := active_settings()):
+        devices = {
+            name: replace(one, headroom=(settings.gpu.usable or 0) - one.reserved)
+            for name, one in measurement.devices.items()
+            if one.reserved is not None
+        }
+        devices = {**measurement.devices, **devices}
+        return replace(devices[measurement.device], devices=devices)
     if simulator is None or (usable := simulator.gpu.spec.usable) is None:
         return measurement
     gpu = simulator.gpu

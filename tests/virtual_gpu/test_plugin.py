@@ -46,6 +46,7 @@ def test_a_cuda_test_runs_and_is_gated_with_reserved(project):
         True,
         ["virtual-gpu"],
     )
+    assert found["headroom"] == (81150 - 510 - 200) * MiB
 
 
 ORDERS = """

@@ -67,8 +67,9 @@ def sparsemax():
 
 
 def swiglu_in_triton():
-    from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
-    from transformers import LlamaConfig
+    with torch.device("cpu"):  # Importing it makes tensors.
+        from liger_kernel.transformers.swiglu import LigerSwiGLUMLP
+        from transformers import LlamaConfig
 
     mlp = LigerSwiGLUMLP(LlamaConfig()).bfloat16()
     x = torch.randn(4, 4096, 4096, dtype=torch.bfloat16, requires_grad=True)

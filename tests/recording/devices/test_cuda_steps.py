@@ -84,11 +84,11 @@ def test_figures_count_requests_and_workspace_has_the_rounding():
 def test_cublas_is_workspace_whichever_block_comes_first(multiply, result):
     x, out = torch.ones(64, 64, device="cuda"), torch.ones(64, 64, device="cuda")
     torch._C._cuda_clearCublasWorkspaces()
-    with measure() as first:
-        multiply(x, out)
-    with measure() as second:
-        multiply(x, out)
-    assert (first.peak, first.retained) == (second.peak, second.retained) == (result, 0)
+    first, second = (
+        measure_steps(lambda: (allocate(512), multiply(x, out)), warmup=0, steps=1)
+        for _ in range(2)
+    )
+    assert (first.peak, first.retained) == (second.peak, second.retained) == (512 + result, 0)
     assert first.workspace == second.workspace > 2**20
 
 
