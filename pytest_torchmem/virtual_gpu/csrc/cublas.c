@@ -2,6 +2,7 @@
 #include "stand_in.h"
 
 #include <cublasLt.h>
+#include <cuda_runtime_api.h>
 #include <stdlib.h>
 
 struct cublasContext {
@@ -30,6 +31,24 @@ cublasStatus_t cublasSetPointerMode_v2(cublasHandle_t handle, cublasPointerMode_
 cublasStatus_t cublasGetPointerMode_v2(cublasHandle_t handle, cublasPointerMode_t *mode) {
   return *mode = handle->pointer_mode, 0;
 }
+
+/* MAGMA moves the parts that it factorizes on the host with these. A matrix is column-major. */
+cublasStatus_t cublasSetMatrixAsync(int rows, int columns, int element, const void *from,
+                                    int from_stride, void *to, int to_stride, cudaStream_t stream) {
+  if (rows < 0 || columns < 0) return CUBLAS_STATUS_INVALID_VALUE;
+  size_t size = element;
+  cudaMemcpy2DAsync(to, to_stride * size, from, from_stride * size, rows * size, columns,
+                    cudaMemcpyDefault, stream);
+  return 0;
+}
+
+cublasStatus_t cublasSetVectorAsync(int count, int element, const void *from, int from_stride,
+                                    void *to, int to_stride, cudaStream_t stream) {
+  return cublasSetMatrixAsync(1, count, element, from, from_stride, to, to_stride, stream);
+}
+
+ALIAS(cublasGetMatrixAsync, cublasSetMatrixAsync);
+ALIAS(cublasGetVectorAsync, cublasSetVectorAsync);
 
 size_t cublasLtGetVersion(void) { return CUBLAS_VERSION; }
 

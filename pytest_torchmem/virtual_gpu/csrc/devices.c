@@ -110,7 +110,8 @@ static int attribute_value(int attribute, int index) {
     case cudaDevAttrMaxBlocksPerMultiprocessor: return limits.blocks;
     case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return limits.shared_kib << 10;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return (limits.shared_kib << 10) - reserved_shared;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return (limits.shared_kib << 10) - reserved_shared;
     case cudaDevAttrReservedSharedMemoryPerBlock: return reserved_shared;
     case cudaDevAttrMaxRegistersPerBlock:
     case cudaDevAttrMaxRegistersPerMultiprocessor:

@@ -17,8 +17,6 @@ static int write_text(char *to, unsigned size, const char *text) {
   return snprintf(to, size, "%s", text) < (int)size ? SUCCESS : INSUFFICIENT_SIZE;
 }
 
-#define ALIAS(name, original) extern __typeof__(original) name __attribute__((alias(#original)))
-
 int nvmlInit(void) { return SUCCESS; }
 ALIAS(nvmlInit_v2, nvmlInit);
 ALIAS(nvmlInitWithFlags, nvmlInit);
@@ -55,7 +53,9 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *device) {
   return NOT_FOUND;
 }
 
-int nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) { return *index = device - 1, SUCCESS; }
+int nvmlDeviceGetIndex(nvmlDevice_t device, unsigned *index) {
+  return *index = device - 1, SUCCESS;
+}
 
 int nvmlDeviceGetUUID(nvmlDevice_t device, char *text, unsigned size) {
   char uuid[41];

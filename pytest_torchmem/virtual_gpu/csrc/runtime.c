@@ -168,6 +168,11 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream
 
 /* Kernels */
 
+/* nvcc gives each `__device__` variable a twin on the host, which is what names it here. */
+cudaError_t cudaGetSymbolAddress(void **address, const void *symbol) {
+  return *address = (void *)symbol, cudaSuccess;
+}
+
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *kernel) {
   int version = vgpu.major * 10 + vgpu.minor;
   *found = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024,

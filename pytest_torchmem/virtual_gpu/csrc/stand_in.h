@@ -8,6 +8,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 #define WEAK __attribute__((weak))
+#define ALIAS(name, original) extern __typeof__(original) name __attribute__((alias(#original)))
 #define MAX_DEVICES 64
 #define MIB ((size_t)1 << 20)
 

@@ -126,7 +126,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-/* Always the same, so that autotuners choose alike in every run, and not 0, which they divide by. */
+/* Constant, so that autotuners choose alike in every run, and not 0, which they divide by. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
   return *milliseconds = 1, cudaSuccess;
 }
