@@ -146,6 +146,10 @@ def test_attention_drops_the_same_weights_in_backward(backend):
     assert_close(identity.grad, weights.mT)
 
 
+def test_a_histogram_counts_integers():
+    assert torch.tensor([0, 2, 2], device="cuda").histc(3, 0, 2).tolist() == [1, 0, 2]
+
+
 def test_a_grouped_product_multiplies_each_group_by_its_own_matrix():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs bf16")
@@ -275,8 +279,9 @@ def test_a_mixture_of_experts_generates_what_the_cpu_does():
     model = transformers.MixtralForCausalLM(config).eval()
     tokens = torch.tensor([[0, 5, 6], [7, 8, 9]])
 
-    def generate(device):
-        given = tokens.to(device)
-        return model.to(device).generate(given, attention_mask=given.sign(), max_new_tokens=3)
+    def loss_and_tokens(device):
+        given = {"input_ids": tokens.to(device), "attention_mask": tokens.sign().to(device)}
+        loss = model.to(device)(**given, labels=given["input_ids"]).loss
+        return loss.cpu(), model.generate(**given, max_new_tokens=3).cpu()
 
-    assert generate("cpu").tolist() == generate("cuda").tolist()
+    assert_close(loss_and_tokens("cuda"), loss_and_tokens("cpu"))

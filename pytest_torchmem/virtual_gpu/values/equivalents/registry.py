@@ -37,6 +37,12 @@ def embedding_bag(**given: Any) -> Any:
     return output, bags, sizes if len(sizes) == len(given["offsets"]) else 0, largest
 
 
+def histc(self: Tensor, bins: int, **given: Any) -> Tensor:
+    """Only CUDA counts integers, as routers do to size each expert's group."""
+    exact = self if self.is_floating_point() else self.double()
+    return exact.histc(bins, given["min"], given["max"])
+
+
 def _product(operator: Any, *names: str) -> Callable[..., Any]:
     """Only CUDA takes an ``out_dtype``. Half precision has been widened already."""
 
@@ -75,6 +81,7 @@ EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "bmm": _product(aten.bmm, "self", "mat2"),
     "addmm": _product(aten.addmm, "self", "mat1", "mat2"),
     "baddbmm": _product(aten.baddbmm, "self", "batch1", "batch2"),
+    "histc": histc,
     "_grouped_mm": grouped_mm,
     # The CPU's forward fills a buffer for its backward, which CUDA leaves empty.
     "log_sigmoid_backward": lambda grad_output, self, **_: grad_output * (-self).sigmoid(),
