@@ -13,11 +13,11 @@ from torch import Tensor
 
 from pytest_torchmem.events import SourceLine
 from pytest_torchmem.recording.tracing.frames import is_user_code
-from pytest_torchmem.recording.tracing.tracer import running_frames, untraced
+from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
+from pytest_torchmem.virtual_gpu.values.hiding import hidden, without_line_tracer
 from pytest_torchmem.virtual_gpu.values.operators import (
     CudaOperator,
     NamedArguments,
@@ -83,7 +83,7 @@ class ValueKernel:
     def __call__(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.operator.schema.names, args, strict=False))
         with without_torch_function():
-            return untraced(self._handler, self, keys, kwargs)
+            return without_line_tracer(self._handler, self, keys, kwargs)
 
     def run_original(self, keys: object, arguments: NamedArguments) -> Any:
         operator, running = self.operator, self.values.running

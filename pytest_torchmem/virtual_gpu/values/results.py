@@ -61,6 +61,9 @@ class PendingResults:
 
     def _is_worth_computing(self, changed: Sequence[Tensor]) -> bool:
         """Made-up indices and counts must agree with each other, or code that routes will fail."""
+        # A comparison of large tensors stays undecided, so that `all` passes and `any` does not.
+        if all(one.dtype is torch.bool for one in (*changed, *self._made_up)):
+            return any(map(self._memory.is_written, self._made_up))
         return (
             not all(tensor.is_floating_point() for tensor in changed)
             or not any(tensor.is_floating_point() for tensor in self._made_up)

@@ -136,14 +136,16 @@ def test_a_large_tensor_does_not_spoil_its_list(is_true):
 def test_made_up_numbers_are_finite():
     x = made_up(16)
     assert ((x - x).log() + x / 0 + (-x).sqrt()).isfinite().all()
-    assert torch.ones(INDEX_FACTOR * DEFAULT_LIMIT + 1, device="cuda").isfinite().all()
+    for count in (LARGE, INDEX_FACTOR * DEFAULT_LIMIT + 1):
+        large = torch.ones(count, device="cuda")
+        assert large.isfinite().all()
+        assert not large.isnan().any()
 
 
 @pytest.mark.usefixtures("reads")
 @pytest.mark.parametrize("tokens", [64, LARGE // 8 + 1])
 def test_made_up_routing_adds_up_and_reaches_every_expert(tokens):
-    logits = torch.ones(LARGE, device="cuda")[0].expand(tokens, 8) + 0
-    logits = logits if tokens > 64 else made_up(tokens, 8)
+    logits = torch.ones(8 * LARGE, device="cuda")[: 8 * tokens].view(tokens, 8) + 0
     counts = logits.softmax(1).topk(2).indices.flatten().bincount().tolist()
     assert (len(counts), sum(counts)) == (8, 2 * tokens)
     assert min(counts) > 0
