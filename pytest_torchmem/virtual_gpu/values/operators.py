@@ -43,7 +43,7 @@ class CudaOperator:
         self._opaque = dict.fromkeys(_OPAQUE.intersection(schema.names))
         self._updates_statistics = "running_mean" in schema.names and "backward" not in name
 
-    def call(self, arguments: NamedArguments) -> "OperatorCall":
+    def call(self, arguments: NamedArguments) -> "CudaCall":
         read, written = self._read, self.schema.written
         if self._opaque:
             arguments = arguments | self._opaque
@@ -52,7 +52,7 @@ class CudaOperator:
         # Attention is often written as baddbmm(empty(...), query, key, beta=0).
         if arguments.get("beta") == 0 and self.name.startswith(("add", "badd")):
             read = tuple(one for one in read if one != "self")
-        return OperatorCall(
+        return CudaCall(
             self,
             arguments,
             tensors_in([arguments.get(name) for name in read]),
@@ -60,7 +60,7 @@ class CudaOperator:
         )
 
 
-class OperatorCall(NamedTuple):
+class CudaCall(NamedTuple):
     """An operator with its arguments. A tensor that is updated in place is in both lists."""
 
     operator: CudaOperator

@@ -12,7 +12,7 @@ from pytest_torchmem.torch_compat.cuda_kernels import storage_identity, storage_
 from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, is_dense, storage_address
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
-from pytest_torchmem.virtual_gpu.values.operators import OperatorCall, tensors_in
+from pytest_torchmem.virtual_gpu.values.operators import CudaCall, tensors_in
 
 _CHEAP = 256 * 2**10
 """Arithmetic on made-up floats is only worth its time on tensors of up to this many bytes."""
@@ -22,7 +22,7 @@ _SCATTERS = {"_index_put_impl_", "scatter_", "index_copy_", "index_fill_", "mask
 class PendingResults:
     """Made before the CUDA kernel runs, since operators inside it may write to its arguments."""
 
-    def __init__(self, memory: DeviceBytes, call: OperatorCall) -> None:
+    def __init__(self, memory: DeviceBytes, call: CudaCall) -> None:
         self._memory, self._call = memory, call
         self._is_computable = memory.captured is None and all(map(memory.is_small, call.read))
         if not self._is_computable:

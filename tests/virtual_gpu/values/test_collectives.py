@@ -40,6 +40,15 @@ def test_one_rank_trains_like_the_cpu(wrap, join):
     assert on_gpu == pytest.approx(last_loss(model, data), rel=1e-4)
 
 
+@pytest.mark.usefixtures("all_true")
+def test_a_dtensor_has_true_values(join):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    join(1)
+    ones = distribute_tensor(torch.ones(4, 4), init_device_mesh("cuda", (1,)), [Shard(0)])
+    assert (ones @ ones % 3).full_tensor().sum().item() == 4 * 4 * (4 % 3)
+
+
 def test_other_ranks_are_made_up_to_agree_with_ours(join, reads):
     join(2)
     ours = torch.tensor([3], device="cuda")

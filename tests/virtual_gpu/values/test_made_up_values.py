@@ -121,8 +121,10 @@ def test_a_write_through_dlpack_reaches_the_tensor_that_owns_the_memory(is_true)
 
 def test_compiled_code_makes_up_its_results_and_leaves_its_inputs(is_true):
     source, total = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
-    result = torch.compile(lambda x, total: total.add_(x).sin())(source, total)
-    assert [is_true(one) for one in (source, total, result)] == [True, False, False]
+    compiled = torch.compile(lambda x, total: total.add_(x).sin())
+    for _ in range(2):  # Later calls take a shorter way to the kernel.
+        result = compiled(source, total.zero_())
+        assert [is_true(one) for one in (source, total, result)] == [True, False, False]
 
 
 def test_a_large_tensor_does_not_spoil_its_list(is_true):
