@@ -12,7 +12,7 @@ from pytest_torchmem.torch_compat.cuda_kernels import storage_identity, storage_
 from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments, run_on_cpu
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, is_dense, storage_address
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
-from pytest_torchmem.virtual_gpu.values.operators import OperatorCall, tensors_in
+from pytest_torchmem.virtual_gpu.values.operators import CudaCall, tensors_in
 
 _CHEAP = 256 * 2**10
 """Arithmetic on made-up floats is only worth its time on tensors of up to this many bytes."""
@@ -22,7 +22,7 @@ _SCATTERS = {"_index_put_impl_", "scatter_", "index_copy_", "index_fill_", "mask
 class PendingResults:
     """Made before the CUDA kernel runs, since operators inside it may write to its arguments."""
 
-    def __init__(self, memory: DeviceBytes, call: OperatorCall) -> None:
+    def __init__(self, memory: DeviceBytes, call: CudaCall) -> None:
         self._memory, self._call = memory, call
         self._is_computable = memory.captured is None and all(map(memory.is_small, call.read))
         if not self._is_computable:
@@ -61,6 +61,9 @@ class PendingResults:
 
     def _is_worth_computing(self, changed: Sequence[Tensor]) -> bool:
         """Made-up indices and counts must agree with each other, or code that routes will fail."""
+        # A comparison of large tensors stays undecided, so that `all` passes and `any` does not.
+        if all(one.dtype is torch.bool for one in (*changed, *self._made_up)):
+            return any(map(self._memory.is_written, self._made_up))
         return (
             not all(tensor.is_floating_point() for tensor in changed)
             or not any(tensor.is_floating_point() for tensor in self._made_up)
