@@ -8,7 +8,7 @@ from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.measurement import Measurement
-from pytest_torchmem.profilers.simulate import SIMULATES
+from pytest_torchmem.profilers.simulate import SIMULATES, with_headroom
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.simulation.simulator import Simulator
@@ -44,7 +44,7 @@ def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult
                 _TENSORLESS.learn(analysis.position.tensor_lines())
                 measurement = analysis.measurement("step", analysis.step_figures())
                 if any(device.peak or device.workspace for device in measurement.devices.values()):
-                    result.measurement = measurement
+                    result.measurement = with_headroom(measurement)
 
 
 @contextmanager
