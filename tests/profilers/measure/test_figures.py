@@ -152,7 +152,7 @@ def test_parameters_without_a_module_are_weights():
     assert step.weights == step.gradients == bytes_of(parameters)
 
 
-@pytest.mark.parametrize(("argument", "hint"), [("train", "name='train'"), (3, "track a int")])
+@pytest.mark.parametrize(("argument", "hint"), [("train", "name='train'"), (3, "this int")])
 def test_an_argument_with_nothing_to_track(argument, hint):
     with pytest.raises(TypeError, match=hint):
         measure(argument)
