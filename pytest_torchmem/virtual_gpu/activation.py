@@ -2,14 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.virtual_gpu import library
+from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE, VirtualGpuSettings
 
 _active: VirtualGpuSettings | None = None
@@ -52,7 +49,8 @@ def activate(settings: VirtualGpuSettings) -> None:
     library.load(library.DeviceProperties(*properties, settings.count))
     _active = settings
     os.environ[ENVIRONMENT_VARIABLE] = settings.to_json()
-    sys.meta_path.insert(0, _AfterTorchImport(lambda: _set_up_torch(settings)))
+    # We do not import torch: the user may still want to set its environment variables.
+    after_import("torch", lambda _: _set_up_torch(settings))
 
 
 def activate_inherited() -> None:
@@ -67,28 +65,3 @@ def _set_up_torch(settings: VirtualGpuSettings) -> None:
     device.install(settings)
     if settings.world_size > 1:
         first_rank.install(settings.world_size, settings.count)
-
-
-class _AfterTorchImport:
-    """An import hook. We do not import torch: the user may still want to set its variables."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback, self._searching = callback, False
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and (loader := spec.loader) is not None:
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self._callback()
-
-            loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec

@@ -4,11 +4,9 @@ What they write to a new tensor is made up without our doing. This is for the te
 change, such as an accumulator that starts as zeros.
 """
 
-import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, wraps
-from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +15,7 @@ import torch
 from pytest_torchmem.torch_compat.cuda_kernels import INDUCTOR_LAUNCHER
 from pytest_torchmem.torch_compat.dispatcher import registered_for
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
+from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
 from pytest_torchmem.virtual_gpu.values.kernels import VirtualValues
 
@@ -25,11 +24,8 @@ def watch(values: VirtualValues, on_new_operators: Callable[[list[str]], None]) 
     _watch_graphs(values.memory)
     _watch_libraries(on_new_operators)
     for module, launcher in (("triton.runtime.jit", "JITFunction"), INDUCTOR_LAUNCHER):
-        patch = partial(_watch_launcher, values, launcher)
-        if module in sys.modules:
-            patch(sys.modules[module])
-        else:  # Importing it now would take seconds.
-            sys.meta_path.insert(0, _AfterImport(module, patch))
+        # Importing it now would take seconds.
+        after_import(module, partial(_watch_launcher, values, launcher))
 
 
 def _after(owner: object, name: str, callback: Callable[..., None]) -> None:
@@ -93,18 +89,3 @@ def _watch_libraries(on_new_operators: Callable[[list[str]], None]) -> None:
         on_new_operators(sorted(new))
 
     _after(type(torch.ops), "load_library", loaded)
-
-
-class _AfterImport:
-    """A finder for ``sys.meta_path`` that calls back once a module has been imported."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == self._name else None
-        if spec is not None:
-            _after(spec.loader, "exec_module", self._callback)
-        return spec
