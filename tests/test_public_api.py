@@ -35,7 +35,7 @@ METHODS = {
     "ActivationCapture.save": "(self, path, *, max_size='1 GiB')",
     "Gpu.__init__": (
         "(self, name, memory, capability=(8, 0), *, overhead=904921088, multiprocessors=108, "
-        "torch_name='')"
+        "torch_name=None)"
     ),
     "LayerProfile.table": "(self, operators=1)",
     "LineProfile.table": "(self, *, sequential=False)",

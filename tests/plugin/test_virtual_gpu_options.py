@@ -26,7 +26,8 @@ def test_a_mistake_is_a_usage_error(project, flags, message):
 def test_the_cpu_build_of_torch_is_named_and_simulate_is_offered(project):
     result = project.run("--torchmem-gpu=t4")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-    assert ("CUDA build" in prose_of(result), "simulate" in prose_of(result)) == (True, True)
+    assert "needs torch's CUDA 12 or CUDA 13 build" in prose_of(result)
+    assert "simulate" in prose_of(result)
 
 
 def test_none_switches_the_ini_option_off_and_help_needs_no_gpu(project):
