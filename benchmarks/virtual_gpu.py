@@ -31,7 +31,7 @@ def start(way):
 
 def llama(way, size):
     """The time from building the model to the end of its first step."""
-    from pytest_torchmem import Gpu, simulate, use_virtual_gpu
+    from pytest_torchmem import Gpu, use_virtual_gpu
 
     gpu = Gpu("large enough for 70B", "1 TiB", (9, 0)) if size == "70b" else "h200"
     if way == "virtual":
@@ -39,6 +39,8 @@ def llama(way, size):
     import torch
     from simulate_llama import SEVENTY, train
     from transformers import LlamaConfig, LlamaForCausalLM
+
+    from pytest_torchmem import simulate
 
     config = LlamaConfig(**SEVENTY) if size == "70b" else LlamaConfig()
     torch.set_default_dtype(torch.bfloat16)

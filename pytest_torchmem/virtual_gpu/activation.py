@@ -41,7 +41,8 @@ def activate(settings: VirtualGpuSettings) -> None:
     if "torch" in sys.modules:
         raise MeasurementError(
             "torch is already imported, and can no longer be given a virtual GPU. Call "
-            "use_virtual_gpu before `import torch`; in a notebook, restart the kernel first."
+            "use_virtual_gpu before `import torch`, and before importing measure or our other "
+            "functions, which import torch. In a notebook, restart the kernel first."
         )
     gpu = settings.gpu
     assert gpu.memory is not None
