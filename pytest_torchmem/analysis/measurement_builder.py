@@ -106,8 +106,10 @@ def _with_layers(note: Note, work: Sequence[Source]) -> Note:
     layers = list({one.layer: None for one in work if one.layer and "conv" in one.operator})
     if not layers:
         return note
-    others = f" and {len(layers) - 3} more" if layers[3:] else ""
-    return notes.CUDNN_WORKSPACE.format(operation=f"convolution ({', '.join(layers[:3])}{others})")
+    where = ", ".join(map(repr, layers[:3]))
+    if len(layers) > 3:
+        where += f" and {len(layers) - 3} more"
+    return notes.CUDNN_WORKSPACE.format(operation=f"convolution (in {where})")
 
 
 def _tied_weights(

@@ -151,7 +151,7 @@ def test_the_note_on_cudnns_workspace_names_the_layers():
     with measure(model.cuda()) as step:
         model(torch.ones(1, 8, 32, 32, device="cuda"))
     (note,) = (note for note in step.notes if note.code == "cudnn-workspace")
-    assert "convolution (0, 2, 4 and 2 more) ran" in note
+    assert "convolution (in '0', '2', '4' and 2 more) ran" in note
 
 
 def test_all_four_profilers_work(project):
