@@ -116,6 +116,11 @@ def find_gpu(gpu: str | Gpu) -> Gpu:
     )
 
 
+def check_world_size(world_size: int) -> None:
+    if type(world_size) is not int or world_size < 1:
+        raise ValueError(f"world_size must be a whole number, 1 or more, not {world_size!r}.")
+
+
 def _normalized(name: str) -> str:
     return _IGNORED.sub("", name.casefold())
 

@@ -10,7 +10,7 @@ from pytest_torchmem import notes
 from pytest_torchmem.deferred import single_use
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.figures import parts_of
-from pytest_torchmem.gpus import Gpu, find_gpu
+from pytest_torchmem.gpus import Gpu, check_world_size, find_gpu
 from pytest_torchmem.measurement import Measurement, across_layers, figures_of, source_lines
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.simulation.fake.call_stack import describe_line
@@ -35,8 +35,7 @@ def simulate(gpu: str | Gpu = "cuda", world_size: int = 1) -> AbstractContextMan
     ``"cuda"`` has no limit on its size. With a ``world_size`` above 1 this process is rank 0 of a
     process group of that size, and the figures are for its GPU.
     """
-    if type(world_size) is not int or world_size < 1:
-        raise ValueError(f"world_size must be a whole number, 1 or more, not {world_size!r}.")
+    check_world_size(world_size)
     return _simulate(find_gpu(gpu), world_size)
 
 

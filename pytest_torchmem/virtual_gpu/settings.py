@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict, dataclass
 
-from pytest_torchmem.gpus import Gpu, find_gpu
+from pytest_torchmem.gpus import Gpu, check_world_size, find_gpu
 from pytest_torchmem.text.units import BYTES
 from pytest_torchmem.virtual_gpu.values import DEFAULT_LIMIT
 
@@ -25,8 +25,7 @@ class VirtualGpuSettings:
     def parse(
         cls, gpu: str | Gpu, world_size: int = 1, value_limit: str | int | None = None
     ) -> "VirtualGpuSettings":
-        if type(world_size) is not int or world_size < 1:
-            raise ValueError(f"world_size must be a whole number, 1 or more, not {world_size!r}.")
+        check_world_size(world_size)
         count = min(world_size, _GPUS_PER_NODE)
         if isinstance(gpu, str) and (several := re.fullmatch(r"\s*(\d{1,4})\s*[xX](.+)", gpu)):
             count, gpu = int(several[1]), several[2]
