@@ -4,7 +4,7 @@ import os
 import sys
 
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.gpus import Gpu
+from pytest_torchmem.gpus import Gpu, check_world_size
 from pytest_torchmem.virtual_gpu import library
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE, VirtualGpuSettings
@@ -21,7 +21,8 @@ def use_virtual_gpu(
     ``world_size`` above 1, this process is rank 0 of a job whose other ranks do not run. CUDA
     tensors of up to ``value_limit`` bytes hold true values.
     """
-    activate(VirtualGpuSettings.parse(gpu, world_size, value_limit))
+    check_world_size(world_size)
+    activate(VirtualGpuSettings.parse(gpu, world_size if world_size > 1 else None, value_limit))
 
 
 def active_settings() -> VirtualGpuSettings | None:
@@ -50,6 +51,8 @@ def activate(settings: VirtualGpuSettings) -> None:
     library.load(library.DeviceProperties(*properties, settings.count))
     _active = settings
     os.environ[ENVIRONMENT_VARIABLE] = settings.to_json()
+    if settings.is_rank:
+        os.environ.update(settings.torchrun_variables())
     # We do not import torch: the user may still want to set its environment variables.
     after_import("torch", lambda _: _set_up_torch(settings))
 
@@ -64,5 +67,5 @@ def _set_up_torch(settings: VirtualGpuSettings) -> None:
     from pytest_torchmem.virtual_gpu import device, first_rank
 
     device.install(settings)
-    if settings.world_size > 1:
-        first_rank.install(settings.world_size, settings.count)
+    if settings.is_rank:
+        first_rank.install(settings.world_size)

@@ -1,17 +1,14 @@
 """Makes this process rank 0 of a job whose other ranks do not run."""
 
 import inspect
-import os
 from functools import wraps
 from typing import Any
 
 import torch
 
 
-def install(world_size: int, local_world_size: int) -> None:
-    """Sets what torchrun would set, and replaces the rendezvous with a store in this process."""
-    os.environ.update(RANK="0", LOCAL_RANK="0", MASTER_ADDR="localhost", MASTER_PORT="0")
-    os.environ.update(WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(local_world_size))
+def install(world_size: int) -> None:
+    """Replaces the rendezvous with a store in this process."""
     distributed: Any = torch.distributed
     original_init, original_new_group = distributed.init_process_group, distributed.new_group
 

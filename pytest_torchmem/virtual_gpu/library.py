@@ -34,18 +34,11 @@ class DeviceProperties:
 
 
 _library: ctypes.CDLL | None = None
-_properties: DeviceProperties | None = None
 
 
 def load(properties: DeviceProperties) -> None:
-    """Makes the process see virtual GPUs and no real ones. Call it before `import torch`."""
-    global _library, _properties
-    if _properties == properties:
-        return
-    if _properties is not None:
-        raise MeasurementError(
-            f"This process already has a virtual GPU ({_properties.name}), and cannot change it."
-        )
+    """Makes the process see virtual GPUs and no real ones. Call it once, before `import torch`."""
+    global _library
     if not 1 <= properties.count <= MAX_DEVICES:
         raise MeasurementError(
             f"A process can have 1 to {MAX_DEVICES} virtual GPUs, not {properties.count}."
@@ -72,7 +65,7 @@ def load(properties: DeviceProperties) -> None:
         properties.multiprocessors,
         properties.count,
     )
-    _library, _properties = library, properties
+    _library = library
     _set_environment(folder)
 
 

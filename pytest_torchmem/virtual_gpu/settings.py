@@ -20,11 +20,14 @@ class VirtualGpuSettings:
     count: int
     world_size: int
     value_limit: int
+    is_rank: bool = False
+    """Whether the process plays rank 0 of a job that torchrun started, if only of a job of one."""
 
     @classmethod
     def parse(
-        cls, gpu: str | Gpu, world_size: int = 1, value_limit: str | int | None = None
+        cls, gpu: str | Gpu, world_size: int | None = None, value_limit: str | int | None = None
     ) -> "VirtualGpuSettings":
+        is_rank, world_size = world_size is not None, 1 if world_size is None else world_size
         check_world_size(world_size)
         count = min(world_size, _GPUS_PER_NODE)
         if isinstance(gpu, str) and (several := re.fullmatch(r"\s*(\d{1,4})\s*[xX](.+)", gpu)):
@@ -32,7 +35,27 @@ class VirtualGpuSettings:
         if (found := find_gpu(gpu)).memory is None:
             raise ValueError(f"{found.name!r} has no size. Name a GPU, such as 'a100-80gb'.")
         limit = DEFAULT_LIMIT if value_limit is None else BYTES.parse(value_limit)
-        return cls(found, count, world_size, limit)
+        return cls(found, count, world_size, limit, is_rank)
+
+    def torchrun_variables(self) -> dict[str, str]:
+        """What torchrun tells rank 0, except that there is no store at any port."""
+        per_node = max(1, min(self.count, self.world_size))
+        variables = {
+            **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), 0),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
+            "LOCAL_WORLD_SIZE": per_node,
+            "GROUP_WORLD_SIZE": -(-self.world_size // per_node),
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": "localhost",
+            "MASTER_PORT": 0,
+            "TORCHELASTIC_RUN_ID": "virtual-gpu",
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCHELASTIC_ERROR_FILE": "",
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        }
+        return {name: str(value) for name, value in variables.items()}
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
