@@ -65,7 +65,11 @@ def activate_inherited() -> None:
 
 def _set_up_torch(settings: VirtualGpuSettings) -> None:
     from pytest_torchmem.virtual_gpu import device, first_rank
+    from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
 
+    # Before `device`, which wraps the same launchers to see what they write to.
+    inductor.install(settings.gpu)
+    triton_kernels.install()
     device.install(settings)
     if settings.is_rank:
         first_rank.install(settings.world_size)

@@ -71,10 +71,6 @@ def load(properties: DeviceProperties) -> None:
 
 def _set_environment(folder: Path) -> None:
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    # Inductor's workers are new processes, which would open the real driver.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Every kernel takes the same time here, so a real GPU must not reuse what autotuning chose.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder.parent / "inductor"))
     # Our NVRTC compiles nothing, and a later run on a real GPU must not find its output on disk.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     # A value from outside chooses among real GPUs. One set since then chooses among virtual ones.
