@@ -174,6 +174,8 @@ def test_markers_flags_ini_options_and_the_json_report(pytester, monkeypatch):
         torchmem_tolerance = 2%
         torchmem_baseline_dir = unused
         torchmem_notes = ignore:fits
+        torchmem_gpu = t4
+        torchmem_world_size = 8
         """,
     )
     project.write("""
@@ -186,6 +188,7 @@ def test_markers_flags_ini_options_and_the_json_report(pytester, monkeypatch):
     flags = ["--torchmem", "--torchmem-all", "--torchmem-strict", "--torchmem-prune"]
     flags += ["--torchmem-baseline-dir=kept", "--torchmem-tolerance=1%"]
     flags += ["--torchmem-notes=error:all", "--torchmem-report=r.json"]
+    flags += ["--torchmem-gpu=none", "--torchmem-world-size=none"]
     project.record(*flags)
     project.run(*flags, kib=200).assert_outcomes(failed=1)
 

@@ -5,6 +5,7 @@ import re
 import sys
 from typing import NamedTuple
 
+VIRTUAL_RUN_ID = "virtual-gpu"
 _SUFFIX = re.compile(r" \(rank (\d+) of (\d+)\)$")
 
 
@@ -32,6 +33,11 @@ def launched_rank() -> Rank | None:
     if rank.isdecimal() and world_size.isdecimal() and int(world_size) > 1:
         return Rank(int(rank), int(world_size))
     return None
+
+
+def plays_first_rank() -> bool:
+    """Whether torchrun's variables come from the virtual GPU, so that no other rank runs."""
+    return os.environ.get("TORCHELASTIC_RUN_ID") == VIRTUAL_RUN_ID
 
 
 def rank_in_group() -> Rank | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_torchmem.multiprocess.ranks import launched_rank
+from pytest_torchmem.multiprocess.ranks import launched_rank, plays_first_rank
 
 # An update must see the same baselines and tolerances as the run that failed.
 _REPEATED_OPTIONS = {
@@ -17,6 +17,7 @@ _REPEATED_OPTIONS = {
     "rootdir": "--rootdir",
     "torchmem_baseline_dir": "--torchmem-baseline-dir",
     "torchmem_gpu": "--torchmem-gpu",
+    "torchmem_world_size": "--torchmem-world-size",
     "torchmem_value_limit": "--torchmem-value-limit",
     "torchmem_tolerance": "--torchmem-tolerance",
 }
@@ -90,7 +91,7 @@ def command_for(item: pytest.Item, *flags: str) -> str:
 def _launcher() -> str:
     """Each rank has its own baseline, so an update must start them all again."""
     rank, per_node = launched_rank(), os.environ.get("LOCAL_WORLD_SIZE")
-    if rank is None or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if rank is None or "TORCHELASTIC_RUN_ID" not in os.environ or plays_first_rank():
         return "pytest"
     nodes = "" if per_node == str(rank.world_size) else " ..."
     return f"torchrun --nproc-per-node={per_node}{nodes} -m pytest"

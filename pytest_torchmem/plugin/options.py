@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pytest_torchmem.checks.tolerances import Tolerances
 
 # From 9.2 on, pytest can take a bare 0.05 from the strictly typed [tool.pytest] table.
-_TOLERANCE_TYPE: Any = str | float | int if pytest.version_tuple[:2] >= (9, 2) else "string"
+_NUMBER_TYPE: Any = str | float | int if pytest.version_tuple[:2] >= (9, 2) else "string"
 _Parsed = TypeVar("_Parsed")
 
 RENDERERS = {".md": "markdown_report", ".json": "json_report", ".html": "html_report"}
@@ -30,6 +30,7 @@ _SWITCHES = {
 }
 _VIRTUAL_GPU = {
     "torchmem_gpu": ("NAME", "run CUDA code on a virtual GPU: 'a100-80gb', '4x h100' or 'none'"),
+    "torchmem_world_size": ("N", "play rank 0 of N ranks on it, as under torchrun, or 'none'"),
     "torchmem_value_limit": (
         "SIZE",
         "its tensors up to this size hold true values (default: 2 MiB)",
@@ -74,9 +75,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
     for name, (metavar, text) in _VIRTUAL_GPU.items():
         group.addoption(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-        parser.addini(name, text, default=None)
+        kind = _NUMBER_TYPE if name == "torchmem_world_size" else "string"
+        parser.addini(name, text, type=kind, default=None)
     parser.addini("torchmem_notes", notes, type="linelist")
-    parser.addini("torchmem_tolerance", tolerance, type=_TOLERANCE_TYPE, default=None)
+    parser.addini("torchmem_tolerance", tolerance, type=_NUMBER_TYPE, default=None)
     parser.addini("torchmem_baseline_dir", directory, default=None)
 
 
@@ -117,13 +119,35 @@ def read_options(config: pytest.Config) -> Options:
 
 def use_chosen_gpu(config: pytest.Config, flags: argparse.Namespace) -> None:
     """Starts the virtual GPU that the flag or the ini option names, if any."""
-    name = flags.torchmem_gpu or _ini(config, "torchmem_gpu") or "none"
-    if name.strip().casefold() != "none" and not (flags.help or flags.version):
+    if flags.help or flags.version:
+        return
+    name = flags.torchmem_gpu or _ini(config, "torchmem_gpu")
+    option, world_size = _world_size(config, flags)
+    if name and name.strip().casefold() != "none":
         from pytest_torchmem.plugin.virtual_gpu_startup import start_virtual_gpu
 
         where = "--torchmem-gpu" if flags.torchmem_gpu else "torchmem_gpu"
         limit = flags.torchmem_value_limit or _ini(config, "torchmem_value_limit")
-        start_virtual_gpu(config, where, name, limit)
+        start_virtual_gpu(config, where, name, world_size, limit)
+    # --torchmem-gpu=none switches off all that the ini file says of the virtual GPU.
+    elif world_size and (flags.torchmem_world_size or not flags.torchmem_gpu):
+        raise pytest.UsageError(
+            f"{option} needs --torchmem-gpu, since only on a virtual GPU can one process play a "
+            "rank. For real ranks, run pytest under torchrun."
+        )
+
+
+def _world_size(config: pytest.Config, flags: argparse.Namespace) -> tuple[str, int | None]:
+    """The option that gives it, and its value."""
+    where, value = "--torchmem-world-size", flags.torchmem_world_size
+    if value is None:
+        where, value = "torchmem_world_size", _ini(config, "torchmem_world_size")
+    text = str(value).strip()
+    if text.casefold() == "none":
+        return where, None
+    if not (text.isdecimal() and int(text)):
+        raise pytest.UsageError(f"{where}: {value!r} is not a whole number of ranks, 1 or more.")
+    return where, int(text)
 
 
 def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parsed:

@@ -13,11 +13,11 @@ from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE, VirtualGp
 
 
 def start_virtual_gpu(
-    config: pytest.Config, where: str, name: str, value_limit: str | None
+    config: pytest.Config, where: str, name: str, world_size: int | None, value_limit: str | None
 ) -> None:
     """``where`` is the option that gave the GPU's ``name``."""
     try:
-        settings = VirtualGpuSettings.parse(name, value_limit=value_limit)
+        settings = VirtualGpuSettings.parse(name, world_size, value_limit)
         active = active_settings()
         if settings != active and (active or "torch" in sys.modules):
             build_libraries()  # So that what is missing is said by this process.

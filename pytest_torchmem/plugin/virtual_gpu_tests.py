@@ -39,7 +39,10 @@ class VirtualGpuPlugin:
 
     def pytest_report_header(self) -> str:
         gpu, count = self._settings.gpu, self._settings.count
-        return f"torchmem: {count} virtual {gpu.name}, which runs no kernel"
+        header = f"torchmem: {count} virtual {gpu.name}, which runs no kernel"
+        if self._settings.is_rank:
+            header += f"; rank 0 of {self._settings.world_size}, without NCCL's buffers"
+        return header
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

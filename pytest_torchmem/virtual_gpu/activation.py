@@ -5,6 +5,7 @@ import sys
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.gpus import Gpu, check_world_size
+from pytest_torchmem.multiprocess.ranks import plays_first_rank
 from pytest_torchmem.virtual_gpu import library
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE, VirtualGpuSettings
@@ -51,8 +52,7 @@ def activate(settings: VirtualGpuSettings) -> None:
     library.load(library.DeviceProperties(*properties, settings.count))
     _active = settings
     os.environ[ENVIRONMENT_VARIABLE] = settings.to_json()
-    if settings.is_rank:
-        os.environ.update(settings.torchrun_variables())
+    _set_torchrun_variables(settings)
     # We do not import torch: the user may still want to set its environment variables.
     after_import("torch", lambda _: _set_up_torch(settings))
 
@@ -63,13 +63,20 @@ def activate_inherited() -> None:
         activate(VirtualGpuSettings.from_json(text))
 
 
+def _set_torchrun_variables(settings: VirtualGpuSettings) -> None:
+    variables = settings.torchrun_variables()
+    if settings.is_rank:
+        os.environ.update(variables)
+    elif plays_first_rank():  # Our parent does, and has given us other settings.
+        for name in variables:
+            os.environ.pop(name, None)
+
+
 def _set_up_torch(settings: VirtualGpuSettings) -> None:
     from pytest_torchmem.virtual_gpu import device, first_rank
-    from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
 
-    # Before `device`, which wraps the same launchers to see what they write to.
-    inductor.install(settings.gpu)
-    triton_kernels.install()
-    device.install(settings)
+    values = device.install(settings)
     if settings.is_rank:
-        first_rank.install(settings.world_size)
+        first_rank.install(settings.world_size, values)
+    else:
+        first_rank.explain_missing_ranks()

@@ -10,9 +10,11 @@ from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.text.tables import made_up_value
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 from pytest_torchmem.virtual_gpu import library
+from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
 from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
 from pytest_torchmem.virtual_gpu.values import INDEX_FACTOR
 from pytest_torchmem.virtual_gpu.values import install as values
+from pytest_torchmem.virtual_gpu.values.kernels import VirtualValues
 
 _CUDNN_LAYERS = (library.CONVOLUTION, library.ATTENTION, library.BATCH_NORM)
 
@@ -73,10 +75,13 @@ def _note_on(call: str) -> Note:
     return notes.UNMODELLED_CALL.format(call=call)
 
 
-def install(settings: VirtualGpuSettings) -> None:
+def install(settings: VirtualGpuSettings) -> VirtualValues:
     device = PROFILER.devices["cuda"] = VirtualCuda(settings.gpu.name)
     library.set_copy_limit(settings.value_limit * INDEX_FACTOR)
-    values.install(settings.value_limit, device.on_made_up_read)
+    # Before the values, which wrap the same launchers to see what they write to.
+    inductor.install(settings.gpu)
+    triton_kernels.install()
+    return values.install(settings.value_limit, device.on_made_up_read)
 
 
 def installed_device() -> VirtualCuda:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import reduce, wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
@@ -14,32 +13,6 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
         callback(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Finder(name, callback))
-
-
-def wrap_after_import(name: str, path: str, wrapper: Callable[..., object]) -> None:
-    """Sends the calls of a function or method, such as ``"Class.method"``, to ``wrapper``.
-
-    That gets the original, and then the arguments. If the module lacks the name, nothing changes.
-    """
-
-    def wrap(module: ModuleType) -> None:
-        from pytest_torchmem.torch_compat.modes import never_compile
-
-        *owners, attribute = path.split(".")
-        try:
-            owner = reduce(getattr, owners, module)
-            original = getattr(owner, attribute)
-        except AttributeError:
-            return
-
-        @wraps(original)
-        @never_compile
-        def wrapped(*args: object, **kwargs: object) -> object:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, attribute, wrapped)
-
-    after_import(name, wrap)
 
 
 class _Finder:

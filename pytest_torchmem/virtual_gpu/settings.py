@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict, dataclass
 
 from pytest_torchmem.gpus import Gpu, check_world_size, find_gpu
+from pytest_torchmem.multiprocess.ranks import VIRTUAL_RUN_ID
 from pytest_torchmem.text.units import BYTES
 from pytest_torchmem.virtual_gpu.values import DEFAULT_LIMIT
 
@@ -48,7 +49,7 @@ class VirtualGpuSettings:
             "ROLE_NAME": "default",
             "MASTER_ADDR": "localhost",
             "MASTER_PORT": 0,
-            "TORCHELASTIC_RUN_ID": "virtual-gpu",
+            "TORCHELASTIC_RUN_ID": VIRTUAL_RUN_ID,
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
             "TORCHELASTIC_USE_AGENT_STORE": False,

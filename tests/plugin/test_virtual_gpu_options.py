@@ -14,6 +14,10 @@ from tests.plugin.project import prose_of
         (["--torchmem-gpu=cuda"], "'cuda' has no size"),
         (["-o", "torchmem_gpu=cpu"], "torchmem_gpu: 'cpu' has no size"),
         (["--torchmem-gpu=t4", "--torchmem-value-limit=1,5 MB"], "'1,5 MB' is ambiguous"),
+        (["--torchmem-world-size=2"], "--torchmem-world-size needs --torchmem-gpu"),
+        (["-o", "torchmem_world_size=2"], "torchmem_world_size needs --torchmem-gpu"),
+        (["--torchmem-gpu=t4", "--torchmem-world-size=0"], "'0' is not a whole number of ranks"),
+        (["--torchmem-gpu=t4", "-o", "torchmem_world_size=two"], "torchmem_world_size: 'two' is"),
     ],
 )
 def test_a_mistake_is_a_usage_error(project, flags, message):
@@ -31,7 +35,7 @@ def test_the_cpu_build_of_torch_is_named_and_simulate_is_offered(project):
 
 
 def test_none_switches_the_ini_option_off_and_help_needs_no_gpu(project):
-    project.file("pytest.ini", "[pytest]\ntorchmem_gpu = no such GPU")
+    project.file("pytest.ini", "[pytest]\ntorchmem_gpu = no such GPU\ntorchmem_world_size = 2")
     project.write("def test_a(): pass")
     project.run("--torchmem-gpu=None").assert_outcomes(passed=1)
     assert "--torchmem-gpu=NAME" in prose_of(project.run("--help"))

@@ -9,7 +9,7 @@ from typing import Any
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.torch_compat import inductor
 from pytest_torchmem.virtual_gpu.build import build_libraries
-from pytest_torchmem.virtual_gpu.import_hooks import wrap_after_import
+from pytest_torchmem.virtual_gpu.wrapping import wrap_after_import
 
 _MILLISECONDS = 1.0
 

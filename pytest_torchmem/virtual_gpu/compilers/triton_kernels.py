@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pytest_torchmem.torch_compat import triton_compiler
-from pytest_torchmem.virtual_gpu.import_hooks import wrap_after_import
+from pytest_torchmem.virtual_gpu.wrapping import wrap_after_import
 
 
 class UncompiledKernel:

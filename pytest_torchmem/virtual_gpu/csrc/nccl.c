@@ -165,7 +165,8 @@ ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataTyp
                            ON_STREAM) {
   size_t size = count * width(type);
   if (comm->rank == root) vgpu_copy(to, from, size), remember(to, size);
-  else receive(to, size, __func__);
+  else if (comm->is_local) receive(to, size, __func__);
+  else vgpu_report(__func__); /* The buffer stays, though it may only be a place for the root's. */
   return 0;
 }
 

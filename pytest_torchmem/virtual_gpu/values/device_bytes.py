@@ -38,7 +38,7 @@ class DeviceBytes:
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._written: dict[int, _WrittenStorage] = {}
         self.captured: set[int] | None = None
         """While a CUDA graph is being captured: the addresses of the storages that it writes."""
@@ -145,7 +145,7 @@ class DeviceBytes:
         return self._written[address]
 
     def _limit_of(self, tensor: Tensor) -> int:
-        return self._limit * INDEX_FACTOR if tensor.dtype in _INDEX_TYPES else self._limit
+        return self.limit * INDEX_FACTOR if tensor.dtype in _INDEX_TYPES else self.limit
 
     def _find(self, tensor: Tensor) -> _WrittenStorage | None:
         storage = self._written.get(storage_address(tensor))

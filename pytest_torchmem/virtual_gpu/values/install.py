@@ -55,7 +55,7 @@ _FOR_EACH = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fu
 _COMPOSITES = ("aten::copy_", "aten::mode.values", "aten::conj_physical_")
 
 
-def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) -> None:
+def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) -> VirtualValues:
     """From now on, and on every thread, CUDA tensors of up to ``limit`` bytes hold true values.
 
     ``on_made_up_read`` gets the innermost line of user code whenever any other value is read.
@@ -66,6 +66,12 @@ def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) ->
     for key in other_layouts.KEYS:
         _override(values, key, other_layouts.handler_of, registered_for(key))
     foreign_kernels.watch(values, override_dense)
+    return values
+
+
+def answer_cpu_collectives(values: VirtualValues) -> None:
+    """For the gloo groups of a process that plays one rank."""
+    _override(values, "CPU", collectives.cpu_handler_of, registered_for("CPU"))
 
 
 def _handler_of(name: str) -> KernelHandler | None:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from pytest_torchmem.events import SourceLine
-from pytest_torchmem.recording.tracing.frames import is_user_code
+from pytest_torchmem.recording.tracing.frames import is_user_code, module_name
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
+from pytest_torchmem.torch_compat.process_groups import AGREEMENT_CHECKS
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
 from pytest_torchmem.virtual_gpu.values.hiding import hidden, without_line_tracer
 from pytest_torchmem.virtual_gpu.values.operators import (
@@ -59,10 +60,15 @@ class VirtualValues:
             self.report_read()
 
     def report_read(self) -> None:
-        frame = next(filter(is_user_code, running_frames(sys._getframe())), None)
-        self.on_made_up_read(
-            SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
-        )
+        line = None
+        for frame in running_frames(sys._getframe()):
+            # The ranks of a job that works pass these, as ours do.
+            if (module_name(frame), frame.f_code.co_name) in AGREEMENT_CHECKS:
+                return
+            if is_user_code(frame):
+                line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+                break
+        self.on_made_up_read(line)
 
 
 class ValueKernel:

@@ -41,7 +41,7 @@ def test_collectives_give_what_equal_ranks_would():
         assert take_unmodelled_calls() == ["ncclCommInitRank"]
 
         dist.broadcast(mine, src=1)
-        assert mine.tolist() == [0, 0]
+        assert mine.tolist() == [2, 4]
         assert take_unmodelled_calls() == ["ncclBroadcast"]
         dist.destroy_process_group()
         """
