@@ -18,8 +18,6 @@ AGREEMENT_CHECKS = {
     ("torch.nn.modules._functions", "forward"),
 }
 """By module: DDP, FSDP1 and SyncBatchNorm, which read other ranks' sizes to compare them to ours."""
-VALIDATE_CHECKPOINT = ("torch.distributed.checkpoint.default_planner", "_validate_global_plan")
-"""Its module and name. It checks that the ranks' shards of each tensor make up the whole."""
 _REDUCTION_VARIABLES = {
     "torch.distributed.distributed_c10d": "op",
     "torch.distributed._functional_collectives": "reduceOp",

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from pytest_torchmem.torch_compat import process_groups
+from pytest_torchmem.torch_compat import process_groups, sharded_state
 from pytest_torchmem.virtual_gpu import library
 from pytest_torchmem.virtual_gpu.values import INDEX_FACTOR
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
@@ -39,7 +39,8 @@ def install(world_size: int, values: VirtualValues) -> None:
     answer_cpu_collectives(values)
     process_groups.never_wait_for_peers()
     process_groups.rendezvous_handlers().update(dict.fromkeys(("env", "tcp", "file"), rendezvous))
-    wrap_after_import(*process_groups.VALIDATE_CHECKPOINT, _validate_nothing)
+    for module, name, wrapper in sharded_state.WRAPPERS:
+        wrap_after_import(module, name, wrapper)
     _distributed.TCPStore = LocalStore
     _replace("init_process_group", init_process_group)
     _replace("split_group", _split_group)
@@ -81,11 +82,6 @@ def _replace(name: str, wrapper: Callable[[Any, _Arguments], object]) -> None:
     for module in (_distributed, _distributed.distributed_c10d, _distributed.device_mesh):
         if hasattr(module, name):
             setattr(module, name, function)
-
-
-def _validate_nothing(original: Callable[..., object], plans: object, metadata: object) -> object:
-    """All ranks seem to save our shard, and none the others. An empty checkpoint has no gaps."""
-    return original([], type(metadata)({}))  # type: ignore[call-arg]
 
 
 def _split_group(original: object, arguments: _Arguments) -> object:

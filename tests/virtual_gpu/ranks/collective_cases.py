@@ -126,11 +126,28 @@ def test_objects(device, ours):
 
 
 def test_communication_is_what_was_handed_over(device):
-    ours, whole = torch.ones(256, device=device), torch.ones(256 * RANKS, device=device)
     with measure() as step:
+        ours, whole = torch.ones(256, device=device), torch.ones(256 * RANKS, device=device)
         dist.all_reduce(ours)
         dist.all_gather_into_tensor(whole, ours)
         dist.reduce_scatter_tensor(ours, whole)
         dist.send(ours, dst=1)
         dist.recv(ours, src=1)
     assert (step.communication, step.flops) == ((1 + 1 + RANKS + 1) * 256 * 4, 0)
+
+
+def test_sharded_state_can_be_saved(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    checkpoint.save(fully_shard(torch.nn.Linear(8, 8)).state_dict(), checkpoint_id=tmp_path)
+    assert (tmp_path / ".metadata").exists()
+
+    # The bias lies wholly in the last rank's shard.
+    model = FullyShardedDataParallel(torch.nn.Linear(8, 8), device_id=0, use_orig_params=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(8, device="cuda")).sum().backward()
+    optimizer.step()
+    state = FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"]
+    assert [state[name]["exp_avg"].shape for name in ("weight", "bias")] == [(8, 8), (8,)]

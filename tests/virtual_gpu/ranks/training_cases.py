@@ -99,11 +99,3 @@ def test_loss_parallel_never_gathers_the_logits(model):
 
     # For each row: its maximum, its sum, and the logit of its label.
     assert measure_steps(step, head).communication == 3 * BATCH * 4
-
-
-def test_a_distributed_checkpoint_is_planned_over_gloo(model, tmp_path):
-    from torch.distributed import checkpoint
-
-    state = fully_shard(nn.Linear(8, 8, device="cuda")).state_dict()
-    checkpoint.save(state, checkpoint_id=tmp_path)
-    assert (tmp_path / ".metadata").exists()
