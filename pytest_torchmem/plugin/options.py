@@ -75,7 +75,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
     for name, (metavar, text) in _VIRTUAL_GPU.items():
         group.addoption(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
-        kind = _NUMBER_TYPE if name == "torchmem_world_size" else "string"
+        kind: Any = _NUMBER_TYPE if name == "torchmem_world_size" else "string"
         parser.addini(name, text, type=kind, default=None)
     parser.addini("torchmem_notes", notes, type="linelist")
     parser.addini("torchmem_tolerance", tolerance, type=_NUMBER_TYPE, default=None)

@@ -8,9 +8,16 @@ PRECOMPILE = ("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.pre
 LAUNCH = ("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run")
 SELECT_ALGORITHM = ("torch._inductor.select_algorithm", "AlgorithmSelectorCache.__call__")
 KNOWN_PADDING = ("torch._inductor.fx_passes.pad_mm", "get_cached_should_pad")
-"""Whether padding a matrix product is known to be faster. If not, it allocates both to time them."""
+"""Whether padding a matrix product is faster. If unknown, Inductor allocates both to time them."""
 BENCHMARK = ("torch._inductor.runtime.benchmarking", "benchmarker.benchmark_gpu")
 BENCHMARK_MODULE = ("torch._inductor.codegen.triton", "TritonScheduling.benchmark_codegened_module")
+TRACE_PATTERNS = ("torch._inductor.fx_passes.joint_graph", "lazy_init")
+"""Its examples are fake tensors, but ``torch.tensor`` first makes a real one on the device."""
+CONSTANT_FOLDING = tuple(
+    ("torch._inductor.fx_passes.joint_graph", f"UniformValueConstantFolder.{method}")
+    for method in ("__init__", "run")
+)
+"""These compute with tensors of one element on the device, and keep only the numbers."""
 
 REMOTE_CACHES = tuple(
     f"TORCHINDUCTOR_{name}_REMOTE_CACHE"
@@ -20,7 +27,7 @@ REMOTE_CACHES = tuple(
 
 
 def needs_machine_code(autotuner: Any) -> bool:
-    """A C++ wrapper loads the binary. A tensor descriptor's scratch memory is known only from it."""
+    """A C++ wrapper loads the binary. Only it tells a tensor descriptor's scratch memory."""
     try:
         return (
             autotuner.device_props.type != "cuda"

@@ -17,7 +17,7 @@ AGREEMENT_CHECKS = {
     ("torch.distributed.fsdp._exec_order_utils", "_check_order"),
     ("torch.nn.modules._functions", "forward"),
 }
-"""By module: DDP, FSDP1 and SyncBatchNorm, which read other ranks' sizes to compare them to ours."""
+"""By module: DDP, FSDP1 and SyncBatchNorm, which read other ranks' sizes to compare with ours."""
 _REDUCTION_VARIABLES = {
     "torch.distributed.distributed_c10d": "op",
     "torch.distributed._functional_collectives": "reduceOp",

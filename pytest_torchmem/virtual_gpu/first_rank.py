@@ -21,7 +21,7 @@ _OBJECT_COLLECTIVES = ("all_gather_object", "gather_object", "scatter_object_lis
 _NO_LIMIT = 2**50
 
 
-class LocalStore(torch.distributed.HashStore):
+class LocalStore(_distributed.HashStore):  # type: ignore[misc]
     """Takes the place of ``TCPStore``, which would listen on a port and wait for the others."""
 
     def __init__(self, host_name: str = "", port: int = 0, *args: object, **kwargs: object) -> None:

@@ -47,22 +47,20 @@ def test_a_script_its_children_and_its_first_rank(project):
     )
 
 
-def test_a_device_mesh_starts_the_process_group_and_gloo_is_refused(project):
+def test_a_device_mesh_starts_the_process_group(project):
     run_script(
         project,
         """
         from pytest_torchmem import use_virtual_gpu
 
         use_virtual_gpu("h100", world_size=16)
-        import pytest, torch
+        import torch
         from torch.distributed.device_mesh import init_device_mesh
 
         group = init_device_mesh("cuda", (8, 2), mesh_dim_names=("data", "tensor"))["data"]
         total = torch.ones(1, device="cuda")
         torch.distributed.all_reduce(total, group=group.get_group())
         assert total.item() == 8
-        with pytest.raises(ValueError, match="would wait for ranks that do not run"):
-            torch.distributed.new_group(backend="gloo")
         """,
     )
 

@@ -49,8 +49,11 @@ def test_a_cold_cache_allocates_only_what_the_fused_code_does(mode, tmp_path):
     # Inductor would time a padded product for the odd size, and several kernels for the rest.
     left, right = torch.ones(4096, 4097).half().cuda(), torch.ones(4097, 4096).half().cuda()
     left @ right  # For cuBLAS's workspace.
-    compiled = torch.compile(lambda a, b: (a @ b).sin().cos() + 1, mode=mode)
+    compiled = torch.compile(lambda a, b: (a @ b).sin().cos() + (b.new_ones(4096) + 1), mode=mode)
+    torch.compile(torch.sin, backend="eager")(left)  # Dynamo allocates once, whatever is cached.
+    small = torch.cuda.memory_stats()["allocation.small_pool.allocated"]
     assert most_allocated(compiled, left, right) == 4096 * 4096 * 2
+    assert torch.cuda.memory_stats()["allocation.small_pool.allocated"] == small
     assert not Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(tmp_path)
 
 
@@ -62,6 +65,15 @@ def test_a_compiled_optimizer_needs_no_temporaries():
     with measure() as first:
         step()
     assert first.peak // MIB == 4 * 4  # The weight, its gradient and two moments.
+
+
+@pytest.mark.usefixtures("cold")
+def test_attention_that_is_written_out_is_still_fused():
+    def attend(query, key, value):
+        return (query @ key.transpose(-2, -1) / 8.0).softmax(-1) @ value
+
+    tensors = [torch.ones(2, 2, 4096, 64, device="cuda").half() for _ in range(3)]
+    assert most_allocated(torch.compile(attend), *tensors) // MIB == 2 * 2 * 4096 * 64 * 2 // MIB
 
 
 def test_cuda_graphs_replay_without_allocating():

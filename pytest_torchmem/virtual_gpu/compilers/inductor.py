@@ -2,16 +2,40 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.torch_compat import inductor
+from pytest_torchmem.torch_compat.modes import DispatchMode, lifting_on_the_cpu
 from pytest_torchmem.virtual_gpu.build import build_libraries
 from pytest_torchmem.virtual_gpu.wrapping import wrap_after_import
 
 _MILLISECONDS = 1.0
+
+
+class _ScalarsOnTheCpu(DispatchMode):  # type: ignore[no-untyped-call]
+    """Folding constants would otherwise reserve a segment, and only when the cache is cold."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # The CPU lacks a few kernels, and a constant of many elements stays on the device.
+        with suppress(RuntimeError):
+            return operator(*map(_on_cpu, args), **{k: _on_cpu(v) for k, v in kwargs.items()})
+        return operator(*args, **kwargs)
+
+
+def _on_cpu(value: object) -> object:
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device("cpu")
+    is_scalar = isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1
+    return value.cpu() if is_scalar else value  # type: ignore[attr-defined]
 
 
 def install(gpu: Gpu) -> None:
@@ -30,6 +54,9 @@ def install(gpu: Gpu) -> None:
     wrap_after_import(*inductor.KNOWN_PADDING, lambda *args, **kwargs: False)
     wrap_after_import(*inductor.BENCHMARK, lambda *args, **kwargs: _MILLISECONDS)
     wrap_after_import(*inductor.BENCHMARK_MODULE, _benchmark_module)
+    wrap_after_import(*inductor.TRACE_PATTERNS, _trace_patterns)
+    for module, method in inductor.CONSTANT_FOLDING:
+        wrap_after_import(module, method, _fold_constants)
 
 
 def _use_cache(cache: Path) -> None:
@@ -66,6 +93,16 @@ def _select_algorithm(
     if layout.device.type == "cuda":
         choices = [*filter(inductor.is_library_call, choices), *choices][:1]
     return original(selector, name, choices, input_nodes, layout, *args, **kwargs)
+
+
+def _trace_patterns(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with lifting_on_the_cpu():
+        return original(*args, **kwargs)
+
+
+def _fold_constants(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with _ScalarsOnTheCpu():  # type: ignore[no-untyped-call]
+        return original(*args, **kwargs)
 
 
 def _benchmark_module(

@@ -1,4 +1,4 @@
-"""Training as rank 0 of four. test_first_rank.py runs these in a child, where no note may come."""
+"""Training as rank 0 of four. test_first_rank.py runs these in a child."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from pytest_torchmem import measure_steps
+from pytest_torchmem.virtual_gpu.device import installed_device
 
 RANKS, WIDTH, BATCH = 4, 1024, 8
 LAYER = WIDTH * WIDTH * 4
@@ -22,9 +23,20 @@ def group():
     dist.destroy_process_group()
 
 
+@pytest.fixture(autouse=True)
+def nothing_made_up_is_read():
+    yield
+    assert not installed_device().made_up_reads
+
+
 @pytest.fixture
-def model():
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, device="cuda") for _ in range(2)))
+def device():
+    return "cuda"
+
+
+@pytest.fixture
+def model(device):
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, device=device) for _ in range(2)))
 
 
 def trained(model, *tracked, also=lambda batch: None):
@@ -38,10 +50,12 @@ def trained(model, *tracked, also=lambda batch: None):
     return measure_steps(step, model, *tracked, warmup=2)
 
 
-@pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda"), ("gloo", "cuda"), ("gloo", "cpu")])
-def test_ddp_reduces_once_for_accumulated_gradients(model, backend, device):
+@pytest.mark.parametrize(
+    ("backend", "device"), [("nccl", "cuda"), ("gloo", "cuda"), ("gloo", "cpu")]
+)
+def test_ddp_reduces_once_for_accumulated_gradients(model, backend):
     group = dist.new_group(backend=backend)
-    model = DistributedDataParallel(model.to(device), process_group=group)
+    model = DistributedDataParallel(model, process_group=group)
 
     def accumulate(batch):
         with model.no_sync():
