@@ -19,6 +19,16 @@ class Allocate(NamedTuple):
     size: int
 
 
+class UnseenAllocate(NamedTuple):
+    """Made where the profiler does not look, as on another thread, so it brings its own origin."""
+
+    device: str
+    address: int
+    size: int
+    operator: str
+    line: "SourceLine | None"
+
+
 class Free(NamedTuple):
     """Has no size, because torch may report that of an earlier allocation at the same address."""
 
@@ -195,6 +205,12 @@ class ProcessGrowth(NamedTuple):
     gpu_process: int | None
 
 
+class StepEnd(NamedTuple):
+    """A part of a whole program ends. Only ``torchmem run`` records these."""
+
+    name: str
+
+
 class LineSample(NamedTuple):
     """The memory of the process as a traced line starts or, with no line, as the block ends."""
 
@@ -209,7 +225,8 @@ class LineSample(NamedTuple):
 _Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | StorageDied | Holdings
 _Position: TypeAlias = Operator | BackwardNode | End | Abort | Enter | Leave | SourceLine
 _Reading: TypeAlias = Timestamp | KernelTime | ProcessGrowth | LineSample
-Event: TypeAlias = _Memory | _Position | _Reading | LayerSeen | LayerPassedIn | Note
+_Program: TypeAlias = UnseenAllocate | StepEnd
+Event: TypeAlias = _Memory | _Position | _Reading | _Program | LayerSeen | LayerPassedIn | Note
 
 
 class Emit(Protocol):

@@ -9,6 +9,7 @@ from pytest_torchmem.text.units import BYTES
 MiB = 2**20
 CONTEXT = 863 * MiB
 """The overhead of a GPU that the user describes. It is the figure published for one A100."""
+DESCRIBE_ANOTHER = "Gpu(name, memory, capability) describes any other."
 
 
 @dataclass(frozen=True, init=False)
@@ -110,10 +111,13 @@ def find_gpu(gpu: str | Gpu) -> Gpu:
         return found[0]
     if found:
         raise ValueError(f"{gpu!r} is ambiguous: say {' or '.join(repr(g.name) for g in found)}.")
-    raise ValueError(
-        f"there is no GPU named {gpu!r}. {suggest(gpu.strip(), GPUS)} "
-        "Gpu(name, memory, capability) describes any other."
-    )
+    suggestion = suggest(gpu.strip(), GPUS)
+    raise ValueError(f"there is no GPU named {gpu!r}. {suggestion} {DESCRIBE_ANOTHER}")
+
+
+def cublas_workspace(gpu: Gpu) -> int:
+    """What each thread keeps after its first product, by aten/src/ATen/cuda/CublasHandlePool.cpp."""
+    return 32 * MiB if gpu.capability >= (9, 0) else (2 * 4096 + 8 * 16) * 1024
 
 
 def check_world_size(world_size: int) -> None:

@@ -264,6 +264,54 @@ UNMODELLED_CALL = _declare(
     "Leave headroom for that.",
 )
 
+# torchmem run and torchmem fit
+
+PAST_OUT_OF_MEMORY = _declare(
+    "past-out-of-memory",
+    "The program was not told that it ran out. If it catches OutOfMemoryError, as "
+    "auto_find_batch_size does, a real run may go on with less.",
+    "Run it with the size that it would fall back to.",
+)
+NEED_ESTIMATED = _declare(
+    "need-estimated",
+    "The program's allocations could not be replayed exactly, as happens with CUDA graphs and "
+    "memory pools. The verdict holds, but the need is what torch reserved, and may be too high.",
+    "Run it with --gpu for any other GPU that you consider.",
+)
+STILL_GROWING = _declare(
+    "still-growing",
+    "Each step left {size} more alive than the one before, so a longer run may run out.",
+    "Look for a leak, or raise --steps to see whether it stops.",
+)
+IDLE_OPTIMIZER = _declare(
+    "idle-optimizer",
+    "An optimizer ({optimizer}) made fewer steps than the others, and its memory may be missing.",
+    "Raise --steps until it has made two.",
+)
+CYCLES_FREED = _declare(
+    "cycles-freed",
+    "Python's cycle collector freed {size} of tensors at once. In a real run it may come later, "
+    "and the program may need more.",
+    "Break the reference cycles that hold tensors, or call gc.collect().",
+)
+NCCL_BUFFERS = _declare(
+    "nccl-buffers",
+    "NCCL's own buffers are not included. They lie outside torch's allocator.",
+    "Leave headroom for them.",
+)
+SEVERAL_PROCESSES = _declare(
+    "several-processes",
+    "{count} processes used the GPU. Each was judged as if it had a device to itself, and this is "
+    "the fullest of those that got to their end.",
+    "For a job of several ranks, run one rank's script with --world-size.",
+)
+PARTLY_ATTRIBUTED = _declare(
+    "partly-attributed",
+    "Recording had to stop: {reason}. The verdict and the need hold, but later memory is not split "
+    "by kind and layer, and later FLOPs and communication are missing.",
+    "Switch off any profiler in the program.",
+)
+
 # profile_graph
 
 GRAPH_ESTIMATE = _declare(

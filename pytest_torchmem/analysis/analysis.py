@@ -12,7 +12,7 @@ from pytest_torchmem.analysis.layer_tree import LayerTree
 from pytest_torchmem.analysis.measurement_builder import MeasurementBuilder
 from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
 from pytest_torchmem.analysis.memory.workspace import find_workspace
-from pytest_torchmem.analysis.origins import ProgramPosition
+from pytest_torchmem.analysis.origins import Origin, ProgramPosition
 from pytest_torchmem.analysis.steps import Step
 from pytest_torchmem.events import Event, Scope
 from pytest_torchmem.measurement import Measurement
@@ -22,12 +22,15 @@ from pytest_torchmem.notes import Note
 class Analysis:
     """Passes each event to the FLOP counter or to its device's memory. It keeps no events."""
 
-    def __init__(self, *, flops: bool, timeline: bool = False) -> None:
+    def __init__(self, *, flops: bool, timeline: bool = False, counts_all: bool = False) -> None:
+        """With ``counts_all``, a step's peak has all that is alive, tracked or not."""
         self.listener: Callable[[Event], None] | None = None
         """Gets each event after the analysis has handled it, except allocations of workspace."""
         self.position = ProgramPosition()
+        self._outside_layers = self.position.path
         self.flops = FlopCounter(self.position)
-        new_memory = partial(DeviceMemory, (lambda: self.flops.phase) if timeline else None)
+        phase = (lambda: self.flops.phase) if timeline else None
+        new_memory = partial(DeviceMemory, phase, counts_all=counts_all)
         self.memories: dict[str, DeviceMemory] = defaultdict(new_memory, cpu=new_memory())
         self._counts_flops = flops
         self._layers: dict[int, events.LayerSeen] = {}
@@ -42,6 +45,7 @@ class Analysis:
         self._growth: events.ProcessGrowth | None = None
         self._handlers: dict[type, Callable[[Any], object]] = {
             events.Free: self._free,
+            events.UnseenAllocate: self._allocate_unseen,
             events.AllocatorState: lambda state: self.memories[state.device].set_allocator(state),
             events.BytesSent: lambda sent: self.memories[sent.device].send(sent.size),
             events.StorageDied: lambda e: self.memories[e.storage.device].expire(e.storage),
@@ -114,14 +118,20 @@ class Analysis:
         return LayerTree(self._layers, self._passed_in, (), {"weights": Attribution()})
 
     def measurement(self, name: str, step: Step) -> Measurement:
+        return self.builder(step).build(name, self.uncounted, self.all_notes())
+
+    def builder(self, step: Step) -> MeasurementBuilder:
         devices = step.devices.values()
         state = {
             role.value: Attribution.sum(device.attributed[role.value] for device in devices)
             for role in events.STATE_ROLES
         }
         tree = LayerTree(self._layers, self._passed_in, step.calls, state)
-        builder = MeasurementBuilder(step, tree, self._call_sites)
-        return builder.build(name, self.uncounted, self.all_notes())
+        return MeasurementBuilder(step, tree, self._call_sites)
+
+    def _allocate_unseen(self, event: events.UnseenAllocate) -> None:
+        origin = Origin(self._outside_layers, event.line, event.operator)
+        self.memories[event.device].allocate(event.address, event.size, origin, is_workspace=False)
 
     def _free(self, event: events.Free) -> None:
         freed = self.memories[event.device].free(event.address)

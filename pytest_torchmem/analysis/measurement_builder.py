@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.layer_tree import LayerTree
+from pytest_torchmem.analysis.origins import Origin
 from pytest_torchmem.analysis.steps import Step
 from pytest_torchmem.events import LayerSetting, SourceLine
 from pytest_torchmem.figures import FIGURES, PER_LAYER, Layer, parts_of
@@ -51,6 +52,10 @@ class MeasurementBuilder:
                 _timeline=timeline,
             )
         return replace(devices[self.step.main_device], devices=devices)
+
+    def source_of(self, origin: Origin, size: int) -> Source:
+        """For one allocation."""
+        return Source(size, 1, *self._place_of(Cause(origin)))
 
     def _layers(self, attributed: Mapping[str, Attribution]) -> dict[str, Layer]:
         amounts: dict[str, dict[int, int]] = {figure: defaultdict(int) for figure in attributed}

@@ -1,12 +1,16 @@
 """Which layers, and which lines in them, are behind a figure or a change in it."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry, LayerEntry
 from pytest_torchmem.measurement import Source, across_layers
 from pytest_torchmem.text.tables import layer_label
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^. ])")
+"""A part of a layer's name that is its place in a list."""
 
 
 class LayerShare(NamedTuple):
@@ -50,6 +54,34 @@ def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerS
                 label = layer_label(name, rows[name].class_name) + " itself" * (name in parents)
             shares.append(LayerShare(name, label, before[name], after[name]))
     return sorted(shares, key=lambda share: -share.change)
+
+
+def folded(shares: Sequence[LayerShare]) -> list[LayerShare]:
+    """Sums repeated layers into one share, such as ``layers.0-31.mlp``. Most grown first."""
+    alike: dict[tuple[str, ...], list[LayerShare]] = defaultdict(list)
+    for share in shares:
+        alike[tuple(_INDEX.split(share.label))].append(share)
+    return sorted(map(_sum_of, alike.values()), key=lambda share: -share.change)
+
+
+def _sum_of(alike: Sequence[LayerShare]) -> LayerShare:
+    indices = zip(*(map(int, _INDEX.findall(share.label)) for share in alike), strict=True)
+    ranges = [_range_of(set(one)) for one in indices]
+
+    def with_ranges(name: str) -> str:
+        remaining = iter(ranges)
+        return _INDEX.sub(lambda _: next(remaining), name)
+
+    layer, label, _, _ = alike[0]
+    baseline, now = sum(one.baseline for one in alike), sum(one.now for one in alike)
+    return LayerShare(layer and with_ranges(layer), with_ranges(label), baseline, now)
+
+
+def _range_of(indices: set[int]) -> str:
+    first, last = min(indices), max(indices)
+    if first == last:
+        return str(first)
+    return f"{first}-{last}" if len(indices) == last - first + 1 else "*"
 
 
 def _own_amounts(figure: str, entry: Entry | None) -> Counter[str | None]:

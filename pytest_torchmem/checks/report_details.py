@@ -89,9 +89,10 @@ def details_of(comparison: Comparison, budgets: Sequence[Budget]) -> ReportDetai
     )
 
 
+def with_text(one: Source) -> SourceWithText:
+    return SourceWithText(one.amount, one.count, one.operator, one.filename, one.lineno, one.text)
+
+
 def _breakdown(shares: list[LayerShare], sources: list[Source]) -> Breakdown:
-    lines = [
-        SourceWithText(s.amount, s.count, s.operator, s.filename, s.lineno, s.text)
-        for s in sources[:_ROWS]
-    ]
+    lines = list(map(with_text, sources[:_ROWS]))
     return Breakdown(shares[:_ROWS], len(shares[_ROWS:]), lines, len(sources[_ROWS:]))

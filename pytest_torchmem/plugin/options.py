@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import pytest
 
 from pytest_torchmem.errors import SettingError
+from pytest_torchmem.reports.formats import RENDERERS, names_no_format
 
 if TYPE_CHECKING:
     from pytest_torchmem.checks.tolerances import Tolerances
@@ -17,9 +18,6 @@ if TYPE_CHECKING:
 # From 9.2 on, pytest can take a bare 0.05 from the strictly typed [tool.pytest] table.
 _NUMBER_TYPE: Any = str | float | int if pytest.version_tuple[:2] >= (9, 2) else "string"
 _Parsed = TypeVar("_Parsed")
-
-RENDERERS = {".md": "markdown_report", ".json": "json_report", ".html": "html_report"}
-"""For each suffix of a report, its module in ``reports``."""
 
 _SWITCHES = {
     "--torchmem": "compare measurements with their baselines, and print a summary",
@@ -177,9 +175,7 @@ def _report_paths(config: pytest.Config, baseline_dir: Path) -> tuple[Path, ...]
         paths.append(path := _path(config.invocation_params.dir, text))
         suffix = path.suffix.lower()
         if suffix not in RENDERERS:
-            raise pytest.UsageError(
-                f"--torchmem-report: {text!r} names no format. End it in .md, .json or .html."
-            )
+            raise pytest.UsageError(f"--torchmem-report: {names_no_format(text)}")
         if suffix == ".json" and path.is_relative_to(baseline_dir):
             raise pytest.UsageError(
                 f"--torchmem-report: {text!r} is in the baseline directory, where it could "

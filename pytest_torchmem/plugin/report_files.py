@@ -1,18 +1,14 @@
 """Writes the files of ``--torchmem-report``. Only a run that asks for one imports this."""
 
-import errno
-import tempfile
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from pytest_torchmem.multiprocess.ranks import launched_rank
-from pytest_torchmem.plugin.options import RENDERERS
 from pytest_torchmem.plugin.session import SessionPlugin, fail_run
 from pytest_torchmem.reports.contents import Report
-from pytest_torchmem.text.tables import printable, short_path
+from pytest_torchmem.reports.files import cannot_write, shown, try_writing, write_report
 
 
 class ReportFilesPlugin:
@@ -23,7 +19,7 @@ class ReportFilesPlugin:
             paths = [path.with_stem(f"{path.stem}-rank{rank.number}") for path in paths]
         for path in paths:
             try:
-                _try_writing(path)
+                try_writing(path)
             except OSError as error:
                 raise pytest.UsageError(_cannot_write(path, error)) from None
         self._paths, self._session = paths, session
@@ -46,7 +42,7 @@ class ReportFilesPlugin:
         report = Report(self._session.results, changes, passed, len(self._failed))
         for path in self._paths:
             try:
-                _write(path, report)
+                write_report(path, report)
             except OSError as error:
                 self._errors.append(_cannot_write(path, error))
             else:
@@ -56,32 +52,10 @@ class ReportFilesPlugin:
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for path in self._written:
-            terminalreporter.write_line(f"wrote a report to {_shown(path)}")
+            terminalreporter.write_line(f"wrote a report to {shown(path)}")
         for error in self._errors:
             terminalreporter.write_line(f"ERROR: {error}", red=True)
 
 
-def _write(path: Path, report: Report) -> None:
-    renderer = import_module(f"pytest_torchmem.reports.{RENDERERS[path.suffix.lower()]}")
-    data = renderer.render(report).encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-
-
-def _try_writing(path: Path) -> None:
-    """Fails now rather than after the last test, and leaves nothing behind for a dry run."""
-    nearest = next(place for place in (path, *path.parents) if place.exists())
-    if nearest == path:
-        path.open("ab").close()
-    elif nearest.is_dir():
-        tempfile.TemporaryFile(dir=nearest).close()
-    else:
-        raise OSError(errno.ENOTDIR, f"{_shown(nearest)} is not a directory")
-
-
 def _cannot_write(path: Path, error: OSError) -> str:
-    return f"--torchmem-report: cannot write {_shown(path)}: {error.strerror or error}."
-
-
-def _shown(path: Path) -> str:
-    return printable(short_path(str(path)))
+    return f"--torchmem-report: {cannot_write(path, error)}"

@@ -26,7 +26,14 @@ _SOURCES_SHOWN = 6
 
 
 class DoesNotFit(MeasurementError, torch.OutOfMemoryError):
-    """A simulated step ran out of GPU memory. It can be caught like the error of a real GPU."""
+    """A simulated step ran out of GPU memory. It can be caught like the error of a real GPU.
+
+    ``needed`` is the memory with which the step would have run, and ``available`` what torch can
+    have of the GPU's. Both are in bytes, and ``None`` only on an error that you make yourself.
+    """
+
+    needed: int | None = None
+    available: int | None = None
 
 
 def simulate(gpu: str | Gpu = "cuda", world_size: int = 1) -> AbstractContextManager[None]:
@@ -54,7 +61,7 @@ def _simulate(gpu: Gpu, world_size: int) -> Iterator[None]:
         if not simulator.fit_was_checked:
             simulator.router.end_setup()
         if (out_of_memory := simulator.gpu.out_of_memory) and not out_of_memory.in_setup:
-            raise DoesNotFit(_explain(simulator.gpu, out_of_memory, None))
+            raise _error(simulator.gpu, out_of_memory, None)
 
 
 def refuse_in_simulation(function: str) -> None:
@@ -97,7 +104,13 @@ def raise_if_out_of_memory(measurement: Measurement) -> None:
     if out_of_memory := simulator.gpu.out_of_memory:
         # Whoever catches this and goes on, say with a smaller batch, starts afresh.
         out_of_memory.in_setup = len(simulator.router.queues) == 0
-        raise DoesNotFit(_explain(simulator.gpu, out_of_memory, measurement))
+        raise _error(simulator.gpu, out_of_memory, measurement)
+
+
+def _error(gpu: SimulatedGpu, out_of_memory: OutOfMemory, step: Measurement | None) -> DoesNotFit:
+    error = DoesNotFit(_explain(gpu, out_of_memory, step))
+    error.needed, error.available = out_of_memory.needed, gpu.spec.usable
+    return error
 
 
 def _explain(gpu: SimulatedGpu, out_of_memory: OutOfMemory, measurement: Measurement | None) -> str:

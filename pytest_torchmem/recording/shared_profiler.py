@@ -18,7 +18,6 @@ ONE_PROFILER = (
     "move torch.profiler away from the measured block."
 )
 EXCLUDED = "torchmem excluded"
-_ERRORS_ONLY = 2  # A level of torch's C++ log.
 
 
 class Subscriber(Protocol):
@@ -127,7 +126,7 @@ class SharedProfiler:
         # The allocator warns whenever a tensor older than the chunk is freed. We follow those that
         # matter by weak reference, so the warning would only mislead.
         level = profiler.cpp_log_level()
-        self._log_level, level.value = level.value, max(level.value, _ERRORS_ONLY)
+        self._log_level, level.value = level.value, max(level.value, profiler.ERRORS_ONLY)
 
     def _stop(self) -> ProfilerResults:
         self._thread = self.device_error = None

@@ -1,7 +1,7 @@
 """What a report says, whatever its format."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import is_predicted
@@ -38,6 +38,11 @@ class ReportRecord(NamedTuple):
 
 class Report:
     """All that the Markdown, JSON and HTML reports are rendered from."""
+
+    headline = ""
+    """For ``torchmem run``: the verdicts. It holds no text of the user's."""
+    runs: Sequence[Mapping[str, object]] = ()
+    """For ``torchmem run``: the verdicts, for the JSON report."""
 
     def __init__(
         self, results: Sequence[ItemResult], changes: BaselineChanges, passed: bool, failures: int

@@ -31,6 +31,8 @@ def render(report: Report) -> str:
             for file, (test, name, device), _ in stale
         ],
     }
+    if report.runs:
+        document["runs"] = report.runs
     return json.dumps(document, indent=1) + "\n"
 
 

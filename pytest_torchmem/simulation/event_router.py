@@ -6,7 +6,7 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.events import Event, Free, Storage
-from pytest_torchmem.simulation.fake.call_stack import running_line
+from pytest_torchmem.recording.tracing.frames import running_line
 from pytest_torchmem.simulation.fake.event_log import EventLog
 from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
 from pytest_torchmem.torch_compat.autograd import in_backward

@@ -136,6 +136,10 @@ def kernel_times(results: ProfilerResults) -> Counter[int]:
     return times
 
 
+ERRORS_ONLY = 2
+"""A level of torch's C++ log."""
+
+
 @cache
 def cpp_log_level() -> ctypes.c_int:
     """The threshold of torch's C++ log, which Python can otherwise set only before import."""

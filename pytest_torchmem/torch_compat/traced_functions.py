@@ -79,6 +79,7 @@ PLAIN_CALLERS = (
     "torch.amp.",
     "torch.optim.",
     "torch.multiprocessing.",
+    "torch.distributed.elastic.",
     "torch.testing.",
 )
 """Modules that call user code without having opened a profiler range."""

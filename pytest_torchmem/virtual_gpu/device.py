@@ -23,6 +23,7 @@ class VirtualCuda(Cuda):
     """Takes the place of `Cuda` in the shared profiler."""
 
     runs_kernels = False
+    values: VirtualValues
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -42,13 +43,16 @@ class VirtualCuda(Cuda):
 
     def start(self) -> None:
         super().start()
-        self._reads_in_chunk.clear()
-        library.take_unmodelled_calls()
+        self.take_notes()
 
     def stop(self, results: ProfilerResults) -> None:
-        calls = library.take_unmodelled_calls()
-        self.chunk_notes = [*map(_note_on, calls), *map(made_up_value, self._reads_in_chunk)]
+        self.closing_events = self.take_notes()
         super().stop(results)
+
+    def take_notes(self) -> list[Note]:
+        """On what has happened since the last take."""
+        reads, self._reads_in_chunk = self._reads_in_chunk, {}
+        return [*map(_note_on, library.take_unmodelled_calls()), *map(made_up_value, reads)]
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
         return self._without_others(super().events_of(event, fields))
@@ -81,7 +85,8 @@ def install(settings: VirtualGpuSettings) -> VirtualValues:
     # Before the values, which wrap the same launchers to see what they write to.
     inductor.install(settings.gpu)
     triton_kernels.install()
-    return values.install(settings.value_limit, device.on_made_up_read)
+    device.values = values.install(settings.value_limit, device.on_made_up_read)
+    return device.values
 
 
 def installed_device() -> VirtualCuda:

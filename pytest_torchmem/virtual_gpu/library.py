@@ -57,6 +57,7 @@ def load(properties: DeviceProperties) -> None:
             "from which programs may run."
         ) from error
     library.vgpu_take_report.restype = ctypes.c_char_p
+    library.vgpu_most_charged.restype = ctypes.c_size_t
     library.vgpu_configure(
         properties.name.encode(),
         ctypes.c_size_t(properties.total_memory),
@@ -88,9 +89,23 @@ def take_unmodelled_calls() -> list[str]:
 
 def set_copy_limit(size: int) -> None:
     """Drops each memcpy and memset of more than `size` bytes, which would cost host memory."""
+    _loaded().vgpu_set_copy_limit(ctypes.c_size_t(size))
+
+
+def start_overdraft(limit: int) -> None:
+    """Lets torch past this limit on each device, once it has freed its cache and asks again."""
+    _loaded().vgpu_start_overdraft(ctypes.c_size_t(limit))
+
+
+def most_charged(device: int) -> int:
+    """The most that the device has handed out at once, since the overdraft last started."""
+    return int(_loaded().vgpu_most_charged(device))
+
+
+def _loaded() -> ctypes.CDLL:
     if _library is None:
         raise MeasurementError("No virtual GPU is loaded.")
-    _library.vgpu_set_copy_limit(ctypes.c_size_t(size))
+    return _library
 
 
 def _check_nothing_real_is_loaded() -> None:

@@ -9,7 +9,6 @@ from pytest_torchmem.analysis.origins import Origin
 from pytest_torchmem.analysis.steps import DeviceStep
 from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
 
-# Some of what looks like activations turns out to be state, so several moments are kept.
 # Several, since the fullest moment shrinks when some of its tensors turn out to be state.
 _ACTIVATION_CANDIDATES = 8
 
@@ -17,9 +16,9 @@ _ACTIVATION_CANDIDATES = 8
 class DeviceMemory:
     """Follows one device's allocations and frees, and sorts them into a `LiveSet` per figure."""
 
-    def __init__(self, phase: Callable[[], str] | None) -> None:
+    def __init__(self, phase: Callable[[], str] | None, *, counts_all: bool = False) -> None:
         """Given a way to read the ``phase`` of the step, it keeps a timeline."""
-        self._phase = phase
+        self._phase, self._counts_all = phase, counts_all
         self._live: dict[int, Allocation] = {}
         self._held: dict[Holder, list[Allocation]] = {}
         self.net_allocated = 0
@@ -40,7 +39,7 @@ class DeviceMemory:
         self._net_at_start = self.net_allocated
         for allocation in self._live.values():
             allocation.is_new = False
-            if allocation.holders:
+            if allocation.holders or self._counts_all:
                 self._toward_peak.add(allocation)
             if allocation.role is not None:
                 self._state[allocation.role].add(allocation)

@@ -9,7 +9,7 @@ import torch
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Event
-from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations
+from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations, Traces
 from pytest_torchmem.recording.devices.device import Device
 from pytest_torchmem.torch_compat import cuda_memory, profiler
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
@@ -65,10 +65,8 @@ class Cuda(Device):
             raise MeasurementError(self._error)
         if self._before is not None:
             try:
-                traces = cuda_memory.snapshot()["device_traces"]
-                if self._history_is_ours:
-                    cuda_memory.record_history(False)
                 roots = profiler.roots_of(results)
+                traces = self._traces_for(roots)
                 self._allocations = CudaAllocations(roots, self._before, traces, self._cublas)
             except Exception as error:
                 raise MeasurementError(_UNREADABLE.format(error)) from error
@@ -81,6 +79,13 @@ class Cuda(Device):
     def after_fork(self) -> None:
         """A forked child must not call into CUDA."""
         self._before = None
+
+    def _traces_for(self, roots: Sequence[ProfilerEvent]) -> Traces:
+        """The allocator's history of the chunk that has these events."""
+        traces: Traces = cuda_memory.snapshot()["device_traces"]
+        if self._history_is_ours:
+            cuda_memory.record_history(False)
+        return traces
 
     def _begin_history(self) -> None:
         if not self._running:

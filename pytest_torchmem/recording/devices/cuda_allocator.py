@@ -16,10 +16,12 @@ from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent
 
 Address = tuple[str, int]
 """A device's name, and a pointer into its memory."""
+Traces = Sequence[Sequence[Mapping[str, Any]]]
+"""The entries of the allocator's history, for each device."""
 
 # These allocate their result themselves, first of all. Other products have aten::empty do it.
 _MAKES_RESULT = re.compile(r"aten::(mm|bmm|addmm|addmv|baddbmm|_addmm_activation)")
-_PRODUCT = re.compile(rf"({_MAKES_RESULT.pattern}|aten::(addbmm|v?dot|_int_mm|_scaled_mm\w*))_?")
+PRODUCT = re.compile(rf"({_MAKES_RESULT.pattern}|aten::(addbmm|v?dot|_int_mm|_scaled_mm\w*))_?")
 # These use cuBLAS too, but their workspace cannot be told from their results.
 _MAY_USE_CUBLAS = re.compile(r"aten::.*(linalg|solve|cholesky|geqrf|slow_conv|grouped_mm).*")
 _USUAL_WORKSPACES = (8_519_680, 32 * 2**20)
@@ -36,7 +38,7 @@ class CudaAllocations:
         self,
         roots: Sequence[ProfilerEvent],
         segments: Sequence[Mapping[str, Any]],
-        traces: Sequence[Sequence[Mapping[str, Any]]],
+        traces: Traces,
         cublas_blocks: set[Address],
     ) -> None:
         self._cublas_blocks = cublas_blocks
@@ -54,7 +56,7 @@ class CudaAllocations:
         cublas_blocks.intersection_update(self._overhead_of)
         self.opening = [self._state(device, size) for device, size in reserved.items()]
         self._events: dict[tuple[int, int, int], list[Event]] = {}
-        memory_events, requests = list(_memory_events_in(roots)), _requested_sizes(traces)
+        memory_events, requests = list(memory_events_in(roots)), _requested_sizes(traces)
         to_come = Counter(_address_of(e.fields) for e in memory_events if e.fields.alloc_size > 0)
         for event in sorted(memory_events, key=lambda event: event.time):
             fields, address = event.fields, _address_of(event.fields)
@@ -77,9 +79,9 @@ class CudaAllocations:
     def _state(self, device: str, reserved: int) -> AllocatorState:
         return AllocatorState(device, self._overhead[device], reserved)
 
-    def _allocate(self, event: "_MemoryEvent", requested: int | None) -> list[Event]:
+    def _allocate(self, event: "MemoryEvent", requested: int | None) -> list[Event]:
         address, size = _address_of(event.fields), event.fields.alloc_size
-        if _PRODUCT.fullmatch(event.operator) and not event.is_result:
+        if PRODUCT.fullmatch(event.operator) and not event.is_result:
             self._cublas_blocks.add(address)
             self._add_overhead(address, size)
             return []
@@ -96,7 +98,7 @@ class CudaAllocations:
         self._overhead[address[0]] += overhead
 
 
-class _MemoryEvent(NamedTuple):
+class MemoryEvent(NamedTuple):
     """An allocation or a free, with the innermost operator around it."""
 
     time: int
@@ -105,7 +107,7 @@ class _MemoryEvent(NamedTuple):
     is_result: bool
 
 
-def _memory_events_in(roots: Sequence[ProfilerEvent]) -> Iterator[_MemoryEvent]:
+def memory_events_in(roots: Sequence[ProfilerEvent]) -> Iterator[MemoryEvent]:
     waiting = [("", False, roots)]
     while waiting:
         operator, result_is_next, items = waiting.pop()
@@ -115,7 +117,7 @@ def _memory_events_in(roots: Sequence[ProfilerEvent]) -> Iterator[_MemoryEvent]:
                 comes_next = makes_result and "out" not in item.overload_name
                 waiting.append((name, comes_next, item.children))
             elif (fields := item.extra_fields).device.type == "cuda":
-                yield _MemoryEvent(item.start_time_ns, fields, operator, result_is_next)
+                yield MemoryEvent(item.start_time_ns, fields, operator, result_is_next)
                 result_is_next &= fields.alloc_size < 0
 
 
@@ -123,7 +125,7 @@ def _address_of(fields: EventFields) -> Address:
     return str(fields.device), fields.ptr
 
 
-def _requested_sizes(traces: Sequence[Sequence[Mapping[str, Any]]]) -> dict[Address, list[int]]:
+def _requested_sizes(traces: Traces) -> dict[Address, list[int]]:
     """In order. If the user records the history too, they start before the chunk does."""
     requests = defaultdict(list)
     for index, trace in enumerate(traces):

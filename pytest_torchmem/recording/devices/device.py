@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from pytest_torchmem.events import Allocate, Event, Free
-from pytest_torchmem.notes import Note
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 
 
@@ -17,8 +16,10 @@ class Device(Protocol):
 
     has_events: bool = True
     """Whether the device was initialized during that chunk."""
-    chunk_notes: Sequence[Note] = ()
-    """Why that chunk's figures may be wrong."""
+    leading_events: Sequence[Event] = ()
+    """What happened in that chunk before the first allocation that the profiler saw."""
+    closing_events: Sequence[Event] = ()
+    """What that chunk must end with, such as notes on why its figures may be wrong."""
     runs_kernels: bool = True
     """If not, the profiler has no times to record for it."""
 

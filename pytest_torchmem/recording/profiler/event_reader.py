@@ -66,7 +66,7 @@ class EventReader:
         roots = profiler.roots_of(results)
         if self._times:
             roots = [root for root in roots if root.tag != profiler.DRIVER_TAG]
-        chunk: list[Event] = []
+        chunk = [first for device in PROFILER.devices.values() for first in device.leading_events]
         if len({root.start_tid for root in roots}) > 1:
             roots = self.collectives.without_gloo_threads(roots)
             if len({root.start_tid for root in roots}) > 1:
@@ -80,7 +80,7 @@ class EventReader:
             raise MeasurementError(
                 "something switched torch's profiler off inside the block. Move that code outside."
             )
-        chunk += (note for device in PROFILER.devices.values() for note in device.chunk_notes)
+        chunk += (last for device in PROFILER.devices.values() for last in device.closing_events)
         if any(device.has_events for name, device in PROFILER.devices.items() if name != "cpu"):
             chunk = list(self._of_used_devices(chunk))
         return list(with_buffers_as_workspace(chunk)) if self.collectives.seen else chunk
@@ -158,7 +158,7 @@ class EventReader:
         """A block reports nothing about a GPU that it does not use, whatever is left on that."""
         used = self._devices_used
         for event in chunk:
-            if type(event) is events.Allocate:
+            if isinstance(event, events.Allocate | events.UnseenAllocate):
                 used.add(event.device)
             elif type(event) is events.Holdings:
                 used |= event.devices

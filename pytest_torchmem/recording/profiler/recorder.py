@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.events import Enter, Event, Leave, Scope
+from pytest_torchmem.events import Emit, Enter, Event, Leave, Scope
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.recording.process_memory import GrowthMeter
@@ -60,12 +60,15 @@ class ProfilerRecorder(Recorder):
         self._user_rules, self.wants_shapes = user_rules, needs_shapes is not None
         self._meter = GrowthMeter(PROFILER.rss, precise=precise_rss)
         self._reader = EventReader(needs_shapes, user_rules, times=times)
-        emit = self._reader.emit
+        emit = self._emitter()
         storages = StorageTracker(emit)
         super().__init__(to_track, emit, storages, user_rules, lines=lines, tensorless=tensorless)
         self._calls.add(self._reader.collectives.handlers)
         self._calls.add({TracedFunction.ELEMENTWISE_OPTIMIZER: self._on_optimizer})
         self._calls.add({TracedFunction.PROFILER_START: self._on_profiler_start})
+
+    def _emitter(self) -> Emit:
+        return self._reader.emit
 
     def _start(self, undo: ExitStack, to_track: Iterable[object]) -> None:
         if PROFILER.in_use and not frames.outside_operators(sys._getframe(1)):
@@ -104,6 +107,9 @@ class ProfilerRecorder(Recorder):
             gc.collect()
             self._rss_after_gc = self._meter.sample(now=True)
             self.emit(Leave(Scope.GARBAGE_COLLECTION))
+        self._flush_if_due(frame)
+
+    def _flush_if_due(self, frame: FrameType) -> None:
         polls = PROFILER.polls_in_chunk = PROFILER.polls_in_chunk + 1
         is_due = polls > _POLLS_PER_CHUNK and not polls % _POLLS_PER_TRY
         if is_due and frames.outside_operators(frame):

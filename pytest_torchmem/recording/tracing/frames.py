@@ -1,9 +1,11 @@
 """Questions about a running frame: is it user code, and is it inside an operator?"""
 
 import os
+import sys
 import sysconfig
 from types import FrameType
 
+from pytest_torchmem.events import SourceLine
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat.autograd import in_backward, saved_tensor_hooks_active
 from pytest_torchmem.torch_compat.traced_functions import PLAIN_CALLERS, RECORD_RANGE
@@ -32,6 +34,12 @@ def is_user_code(frame: FrameType) -> bool:
     if f"-packages{os.sep}" in filename:
         return not _TORCH_GLOBALS.isdisjoint(frame.f_globals)
     return not filename.startswith((_STANDARD_LIBRARY, "<frozen ", "<eval_with_key>"))
+
+
+def running_line() -> SourceLine | None:
+    """The innermost line of user code on this thread."""
+    frame = next(filter(is_user_code, running_frames(sys._getframe(1))), None)
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def called_by_autograd(frame: FrameType) -> bool:

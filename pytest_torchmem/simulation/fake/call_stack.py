@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from pytest_torchmem.events import SourceLine
-from pytest_torchmem.recording.tracing.frames import is_user_code, module_name
+from pytest_torchmem.recording.tracing.frames import module_name
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.text.tables import short_path
 from pytest_torchmem.torch_compat import traced_functions
@@ -30,11 +30,6 @@ def is_autograd_engine() -> bool:
 
 def import_depth() -> int:
     return sum(frame.f_code.co_name == "_find_and_load" for frame in _stack())
-
-
-def running_line() -> SourceLine | None:
-    frame = next(filter(is_user_code, _stack()), None)
-    return SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def describe_line(line: SourceLine) -> str:

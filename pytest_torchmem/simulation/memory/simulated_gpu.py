@@ -4,11 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pytest_torchmem.events import Allocate, AllocatorState, Event, Free, SourceLine
-from pytest_torchmem.gpus import CPU, Gpu
+from pytest_torchmem.gpus import CPU, Gpu, cublas_workspace
 from pytest_torchmem.simulation.memory.caching_allocator import Block, CachingAllocator
-
-# From aten/src/ATen/cuda/CublasHandlePool.cpp.
-_CUBLAS_BEFORE_HOPPER, _CUBLAS_SINCE_HOPPER = (2 * 4096 + 8 * 16) * 1024, 32 * 2**20
 
 
 @dataclass
@@ -68,8 +65,7 @@ class SimulatedGpu:
     def use_cublas(self, thread: str) -> None:
         """Each thread's first product takes a workspace, and keeps it."""
         if thread not in self._live:
-            is_new = self.spec.capability >= (9, 0)
-            self._allocate(thread, _CUBLAS_SINCE_HOPPER if is_new else _CUBLAS_BEFORE_HOPPER)
+            self._allocate(thread, cublas_workspace(self.spec))
 
     def copy_from_host(self) -> None:
         """Starts afresh, as if all that is alive had just been copied from the host."""

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_torchmem.recording.tracing.frames import running_line
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant, running_line
+from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.simulation_mode import SimulationMode

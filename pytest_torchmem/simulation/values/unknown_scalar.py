@@ -3,7 +3,8 @@
 from typing import Any, NoReturn
 
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.simulation.fake.call_stack import describe_line, running_line
+from pytest_torchmem.recording.tracing.frames import running_line
+from pytest_torchmem.simulation.fake.call_stack import describe_line
 
 MADE_UP_NUMBER = 1.0
 

@@ -178,6 +178,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 
 CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  vgpu_end_request();
   return vgpu_map((void *)start, size, true);
 }
 

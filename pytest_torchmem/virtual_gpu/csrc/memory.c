@@ -35,14 +35,37 @@ size_t vgpu_used(int index) {
   return used;
 }
 
+/* With an overdraft, a device never runs out. torch frees its cache when it is refused, and asks
+   again: only that second request goes past the limit, which then stays as high as it had to be. */
+static bool has_overdraft;
+static size_t usable, most_charged[MAX_DEVICES];
+static __thread bool is_retry;
+
+void vgpu_start_overdraft(size_t limit) {
+  vgpu_lock();
+  has_overdraft = true;
+  usable = limit;
+  memcpy(most_charged, charged, sizeof charged);
+  vgpu_unlock();
+}
+
+size_t vgpu_most_charged(int ordinal) {
+  return vgpu_index(ordinal) < 0 ? 0 : most_charged[vgpu_index(ordinal)];
+}
+
+void vgpu_end_request(void) { is_retry = false; }
+
 int vgpu_charge(int ordinal, size_t size) {
   int index = vgpu_index(ordinal);
   if (index < 0) return cudaErrorInvalidDevice;
   vgpu_open_context(ordinal);
   vgpu_lock();
-  bool fits = size <= vgpu.total_memory &&
-              vgpu.context_memory + charged[index] + size <= vgpu.total_memory;
+  size_t limit = has_overdraft ? usable : vgpu.total_memory - vgpu.context_memory;
+  if (most_charged[index] > limit) limit = most_charged[index];
+  bool fits = size <= limit - charged[index] || (is_retry && size < HIGHEST - LOWEST);
+  is_retry = has_overdraft && (is_retry || !fits);
   if (fits) charged[index] += size;
+  if (charged[index] > most_charged[index]) most_charged[index] = charged[index];
   vgpu_unlock();
   return fits ? cudaSuccess : cudaErrorMemoryAllocation;
 }
@@ -131,6 +154,7 @@ int vgpu_allocate(void **start, size_t size, enum memory_kind kind) {
   if (!size) return cudaSuccess;
   int status = kind == DEVICE ? vgpu_charge(vgpu_current, size) : cudaSuccess;
   if (status) return status;
+  if (kind == DEVICE) vgpu_end_request();
   vgpu_lock();
   void *at = map(next_address(aligned(size)), aligned(size), kind != RESERVED, 0);
   if (at && insert((struct block){at, size, kind, vgpu_current})) *start = at;

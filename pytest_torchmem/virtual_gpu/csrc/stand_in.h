@@ -52,6 +52,8 @@ int vgpu_register(void *start, size_t size);
 int vgpu_free(void *start);
 int vgpu_map(void *start, size_t size, bool accessible);
 int vgpu_charge(int ordinal, size_t size);
+/* The charges for one request of torch's allocator are over, and were granted. */
+void vgpu_end_request(void);
 void vgpu_refund(int ordinal, size_t size);
 bool vgpu_find(const void *address, struct block *found);
 /* Gives the process a context on the device, as the first use of a real one does. */

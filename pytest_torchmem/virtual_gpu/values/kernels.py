@@ -49,6 +49,8 @@ class VirtualValues:
     memory: DeviceBytes
     on_made_up_read: Callable[[SourceLine | None], None]
     running: _RunningKernels = field(default_factory=_RunningKernels)
+    after_kernel: Callable[[CudaOperator, Any], None] | None = None
+    """Gets each operator and its result, on its thread, before the operator returns."""
 
     def check_read(self, tensor: Tensor) -> None:
         """Call this when the tensor's values reach the host, or decide a shape."""
@@ -89,7 +91,10 @@ class ValueKernel:
     def __call__(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.operator.schema.names, args, strict=False))
         with without_torch_function():
-            return without_line_tracer(self._handler, self, keys, kwargs)
+            result = without_line_tracer(self._handler, self, keys, kwargs)
+            if after_kernel := self.values.after_kernel:
+                after_kernel(self.operator, result)
+            return result
 
     def run_original(self, keys: object, arguments: NamedArguments) -> Any:
         operator, running = self.operator, self.values.running

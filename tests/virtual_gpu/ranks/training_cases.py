@@ -38,7 +38,9 @@ def trained(model, *tracked, also=lambda batch: None):
     return measure_steps(step, model, *tracked, warmup=2)
 
 
-@pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda"), ("gloo", "cuda"), ("gloo", "cpu")])
+@pytest.mark.parametrize(
+    ("backend", "device"), [("nccl", "cuda"), ("gloo", "cuda"), ("gloo", "cpu")]
+)
 def test_ddp_reduces_once_for_accumulated_gradients(model, backend, device):
     group = dist.new_group(backend=backend)
     model = DistributedDataParallel(model.to(device), process_group=group)

@@ -1,0 +1,1 @@
+"""The ``torchmem`` command. It never imports torch: programs run in processes of their own."""
