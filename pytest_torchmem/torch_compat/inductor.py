@@ -1,6 +1,13 @@
 """Where Inductor compiles Triton kernels and times them. None of this imports Inductor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
+
+from torch._subclasses import fake_tensor
+
+from pytest_torchmem.torch_compat.modes import lifting_on_the_cpu
 
 # Each is a module, and the path of an attribute in it.
 CACHE_DIR = ("torch._inductor.runtime.cache_dir_utils", "cache_dir")
@@ -24,6 +31,13 @@ REMOTE_CACHES = tuple(
     for name in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")
 )
 """The environment variables that switch them on."""
+
+
+@contextmanager
+def without_real_constants() -> Iterator[None]:
+    """Under a fake mode, ``torch.tensor(2.0, device="cuda")`` then allocates nothing there."""
+    with lifting_on_the_cpu(), patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0, create=True):
+        yield
 
 
 def needs_machine_code(autotuner: Any) -> bool:

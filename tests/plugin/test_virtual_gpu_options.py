@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
 from tests.plugin.project import prose_of
 
 
@@ -39,3 +40,13 @@ def test_none_switches_the_ini_option_off_and_help_needs_no_gpu(project):
     project.write("def test_a(): pass")
     project.run("--torchmem-gpu=None").assert_outcomes(passed=1)
     assert "--torchmem-gpu=NAME" in prose_of(project.run("--help"))
+
+
+def test_the_command_to_update_a_played_rank_needs_no_torchrun(project, monkeypatch):
+    for name, value in VirtualGpuSettings.parse("t4", 2).torchrun_variables().items():
+        monkeypatch.setenv(name, value)
+    project.write("@pytest.mark.torchmem\ndef test_a(): torch.ones(8)")
+    result = project.run("--torchmem-strict", "--torchmem-world-size=none")
+    result.assert_outcomes(failed=1)
+    assert "--torchmem-world-size=none" in prose_of(result)
+    assert "torchrun --" not in prose_of(result)

@@ -11,7 +11,7 @@ import torch
 
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.torch_compat import inductor
-from pytest_torchmem.torch_compat.modes import DispatchMode, lifting_on_the_cpu
+from pytest_torchmem.torch_compat.modes import DispatchMode
 from pytest_torchmem.virtual_gpu.build import build_libraries
 from pytest_torchmem.virtual_gpu.wrapping import wrap_after_import
 
@@ -96,7 +96,7 @@ def _select_algorithm(
 
 
 def _trace_patterns(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-    with lifting_on_the_cpu():
+    with inductor.without_real_constants():
         return original(*args, **kwargs)
 
 

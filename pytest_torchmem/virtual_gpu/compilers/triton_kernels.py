@@ -80,6 +80,8 @@ def _first_valid_config(
     original: Callable[..., list[Any]], tuner: Any, kwargs: dict[str, Any]
 ) -> list[Any]:
     configs = original(tuner, kwargs)
+    if "warmup" not in kwargs:  # Not a launch: the arguments may be mere dtypes.
+        return configs
     for config in configs:
         given = kwargs | config.all_kwargs() | {"grid": None, "warmup": True}
         try:

@@ -90,6 +90,15 @@ def test_reductions(device):
     assert share.tolist() == [RANKS, 2 * RANKS]
 
 
+def test_functional_collectives(device):
+    from torch.distributed import _functional_collectives as functional
+
+    ours, world = torch.tensor([3], device=device), dist.group.WORLD
+    assert functional.all_reduce(ours, "max", world).tolist() == [3]
+    whole = functional.all_gather_tensor(ours, 0, world)
+    assert functional.reduce_scatter_tensor(whole, "sum", 0, world).tolist() == [3 * RANKS]
+
+
 def test_copies(device):
     ours, whole = torch.tensor([5, 7], device=device), torch.arange(8, device=device)
     for gather in dist.all_gather, lambda parts, ours: dist.gather(ours, parts):

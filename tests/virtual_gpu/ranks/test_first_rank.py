@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
-from tests.plugin.project import Project, prose_of
+from tests.plugin.project import Project
 
 pytestmark = pytest.mark.cuda
 HERE = Path(__file__).parent
@@ -35,10 +35,6 @@ def test_each_world_size_has_its_own_baseline(pytester, monkeypatch):
         def test_a():
             torch.empty(2**20 // int(os.environ["WORLD_SIZE"]), device="cuda")
     """)
-    missing = project.pytester.runpytest_subprocess("--torchmem-strict", "--torchmem-world-size=2")
-    missing.assert_outcomes(failed=1)
-    assert "--torchmem-world-size=2" in prose_of(missing)
-    assert "torchrun" not in prose_of(missing)
     for flags in ["--torchmem-world-size=1"], ["--torchmem-prune"]:
         project.pytester.runpytest_subprocess("--torchmem-update", *flags).assert_outcomes(passed=1)
     entries = project.tests()["test_a"].items()
