@@ -116,7 +116,7 @@ def find_gpu(gpu: str | Gpu) -> Gpu:
 
 
 def cublas_workspace(gpu: Gpu) -> int:
-    """What each thread keeps after its first product, by aten/src/ATen/cuda/CublasHandlePool.cpp."""
+    """What each thread keeps after its first product, by torch's CublasHandlePool.cpp."""
     return 32 * MiB if gpu.capability >= (9, 0) else (2 * 4096 + 8 * 16) * 1024
 
 

@@ -1,4 +1,4 @@
-"""The commands and their options. Each imports its work only when it runs, for ``--help``'s sake."""
+"""The commands and their options. Each imports its work when it runs, so ``--help`` is quick."""
 
 import sys
 import traceback

@@ -84,8 +84,8 @@ class Search:
         """The largest number that will fit."""
         fitting, too_large = self.fitting, self.too_large
         predicted = next(reversed(self.verdicts.values())).growth.largest_number
-        if predicted is not None and fitting <= predicted < (too_large or LARGEST):
-            return predicted
+        if predicted is not None:
+            return max(predicted, fitting)
         if too_large:
             return self._crossing([fitting, too_large], lambda one: one.needed)
         if len(last := sorted(self.verdicts)[-2:]) < 2 or self.flat_from < fitting:

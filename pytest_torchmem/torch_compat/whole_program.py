@@ -59,5 +59,6 @@ def cublas_workspace_size() -> int | None:
 
 def outside_dynamo(function: _Function) -> _Function:
     """Compiled code calls the function, and does not trace it. Dynamo is imported on first call."""
-    wrapped: _Function = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+    disable: Any = vars(torch)["_disable_dynamo"]
+    wrapped: _Function = disable(function)
     return wrapped

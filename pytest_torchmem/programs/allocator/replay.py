@@ -16,7 +16,7 @@ from pytest_torchmem.virtual_gpu import library
 
 _SMALLEST_SEGMENT = 2 * 2**20
 _CHECK_EVERY = 256
-_LARGEST_NUMBER = 2**48
+_LARGEST = 2**48
 # Each stream has a cache of its own. So on streams that the program has never had, a replay finds
 # an empty one, whatever the program still holds.
 _stream_handles = count(2**40, 2**20)
@@ -79,10 +79,20 @@ class Replayer:
         return enough
 
     def largest_number(self, trace_at: Callable[[int], Trace], limit: int, start: int) -> int:
-        """The largest number whose predicted trace fits, or 0. The search begins at ``start``."""
-        fitting, too_large = 0, start
-        while too_large < _LARGEST_NUMBER and self.fits(trace_at(too_large), limit):
-            fitting, too_large = too_large, 2 * too_large
+        """A number whose predicted trace fits while the next one's does not, or 0.
+
+        Fragmentation may give several, so this looks for the one nearest to ``start``.
+        """
+        fitting = too_large = start
+        stride = 1
+        if self.fits(trace_at(start), limit):
+            while (too_large := start + stride) < _LARGEST and self.fits(
+                trace_at(too_large), limit
+            ):
+                fitting, stride = too_large, 2 * stride
+        else:
+            while (fitting := max(0, start - stride)) and not self.fits(trace_at(fitting), limit):
+                too_large, stride = fitting, 2 * stride
         while too_large - fitting > 1:
             middle = (fitting + too_large) // 2
             if self.fits(trace_at(middle), limit):

@@ -59,7 +59,7 @@ class _Need(NamedTuple):
 
     fits: bool
     needed: int
-    index: int
+    ordinal: int
     reserved: int
     is_exact: bool
     was_refused: bool
@@ -91,7 +91,7 @@ class VerdictBuilder:
         if not needs:
             return None
         need = max(needs, key=lambda one: (not one.fits, one.needed))
-        return self._verdict(need, history.devices[need.index])
+        return self._verdict(need, history.devices[need.ordinal])
 
     def _need(self, index: int, trace: Trace, reserved: int) -> _Need:
         stats, usable = torch.cuda.memory_stats(index), self._usable
@@ -108,11 +108,11 @@ class VerdictBuilder:
         return _Need(fits, needed, index, reserved, is_exact, False)
 
     def _verdict(self, need: _Need, history: DeviceHistory) -> Verdict:
-        device, request = f"cuda:{need.index}", history.first_too_large or 0
+        device, request = f"cuda:{need.ordinal}", history.first_too_large or 0
         fullest_step, measured = self.analysis.measurement(device)
         needed = need.needed
         if need.was_refused:
-            needed = max(needed, torch.cuda.memory_allocated(need.index) + request, measured.peak)
+            needed = max(needed, torch.cuda.memory_allocated(need.ordinal) + request, measured.peak)
         found = [note for note in measured.notes if note.code not in _MADE_UP_FOR]
         measured = replace(
             measured,
@@ -121,7 +121,7 @@ class VerdictBuilder:
             notes=tuple(dict.fromkeys([*found, *self._notes(need, device)])),
         )
         can_replay = need.is_exact and not need.was_refused and self.facts.error is None
-        replayer = Replayer(need.index) if can_replay else None
+        replayer = Replayer(need.ordinal) if can_replay else None
         return Verdict(
             gpu=self.gpu.name,
             device=device,
