@@ -66,8 +66,9 @@ class Search:
         if failing:
             # Our own jump may have gone beyond the data set, or the model's longest sequence.
             guess = self._guess() or failing
-            is_hopeless = guess >= failing and len(self.failed) > 1
-            if failing == fitting + 1 or is_hopeless or len(self.failed) >= _MOST_FAILURES:
+            failures = sum(number > fitting for number in self.failed)
+            is_hopeless = failures >= (2 if guess >= failing else _MOST_FAILURES)
+            if failing == fitting + 1 or is_hopeless:
                 return SearchEnd.PROGRAM_FAILED
             return max(guess if guess < failing else isqrt(fitting * failing), fitting + 1)
         if too_large is None:

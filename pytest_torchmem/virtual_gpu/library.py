@@ -16,7 +16,6 @@ ATTENTION = "cuDNN attention"
 RNN = "cuDNN RNN"
 BATCH_NORM = "cuDNN batch norm"
 
-MAX_DEVICES = 64
 _INHERITED = "PYTEST_TORCHMEM_VIRTUAL_DEVICES"
 
 
@@ -39,10 +38,6 @@ _library: ctypes.CDLL | None = None
 def load(properties: DeviceProperties) -> None:
     """Makes the process see virtual GPUs and no real ones. Call it once, before `import torch`."""
     global _library
-    if not 1 <= properties.count <= MAX_DEVICES:
-        raise MeasurementError(
-            f"A process can have 1 to {MAX_DEVICES} virtual GPUs, not {properties.count}."
-        )
     folder = build_libraries()
     _check_nothing_real_is_loaded()
     try:

@@ -11,6 +11,7 @@ from pytest_torchmem.virtual_gpu.values import DEFAULT_LIMIT
 
 ENVIRONMENT_VARIABLE = "PYTEST_TORCHMEM_GPU"
 _GPUS_PER_NODE = 8
+_MOST_DEVICES = 64  # As in stand_in.h.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class VirtualGpuSettings:
         count = min(world_size, _GPUS_PER_NODE)
         if isinstance(gpu, str) and (several := re.fullmatch(r"\s*(\d{1,4})\s*[xX](.+)", gpu)):
             count, gpu = int(several[1]), several[2]
+        if not 1 <= count <= _MOST_DEVICES:
+            raise ValueError(f"a process can have 1 to {_MOST_DEVICES} virtual GPUs, not {count}.")
         if (found := find_gpu(gpu)).memory is None:
             raise ValueError(f"{found.name!r} has no size. Name a GPU, such as 'a100-80gb'.")
         limit = DEFAULT_LIMIT if value_limit is None else BYTES.parse(value_limit)

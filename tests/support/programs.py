@@ -42,7 +42,8 @@ def usable(gpu):
 def environment(**changes):
     """Without the virtual GPU that the tests themselves run on."""
     kept = {name: value for name, value in os.environ.items() if name != "PYTEST_TORCHMEM_GPU"}
-    return kept | changes
+    # On a GPU, transformers would download kernels.
+    return kept | {"USE_HUB_KERNELS": "NO"} | changes
 
 
 def torchmem(folder, *arguments, env=None, stdin=""):
@@ -70,3 +71,8 @@ def run_script(folder, source, *arguments, gpu="rtx-4090", options=(), env=None)
     ran = torchmem(folder, "run", *ours, "train.py", *arguments, env=env)
     ran.report = json.loads(report.read_text()) if report.exists() else None
     return ran
+
+
+def python(folder, source, *arguments):
+    command = [sys.executable, "-c", source, *arguments]
+    return subprocess.check_output(command, cwd=folder, env=environment(), text=True)
