@@ -3,7 +3,7 @@
 - A block whose first line is a comment with a file name, such as ``# test_net.py``, is that file.
 - Any other ``python`` block is run, in a namespace that the page's blocks share. A ``text`` block
   right after it is what it prints.
-- A ``console`` block holds ``$ pytest ...`` commands, each with what it prints.
+- A ``console`` block holds ``$ pytest ...`` and ``$ torchmem ...`` commands, each with its output.
 - A block that starts a virtual GPU runs in a new process, and only with the CUDA build of torch.
 - In printed text, spacing is free, lines may be left out, and ``...`` stands for anything.
 """
@@ -20,6 +20,7 @@ import pytest_torchmem
 from pytest_torchmem.figures import FIGURES
 from pytest_torchmem.notes import NOTES
 from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE
+from tests.support.programs import torchmem
 from tests.support.ranks import LOOPBACK
 from tests.test_public_api import FUNCTIONS
 
@@ -27,7 +28,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"# ([\w/.]+\.\w+)\n")
-STARTS_A_GPU = {"console": "--torchmem-gpu", "python": "use_virtual_gpu("}
+STARTS_A_GPU = {"console": r"--torchmem-gpu|\$ torchmem (run|fit)", "python": r"use_virtual_gpu\("}
 
 
 def assert_printed(expected, printed):
@@ -41,6 +42,11 @@ def assert_printed(expected, printed):
 def run_commands(session, run_pytest):
     for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
         words = shlex.split(command)
+        if words[0] == "torchmem":
+            ran = torchmem(Path.cwd(), *words[1:])
+            assert_printed(expected, f"{ran.stderr}\n{ran.stdout}")
+            assert ran.status == bool(re.search(r"\.py does not fit", expected)), command
+            continue
         with pytest.MonkeyPatch.context() as patch:
             while words[0] != "pytest":
                 patch.setenv(*words.pop(0).split("="))
@@ -55,7 +61,7 @@ def run_commands(session, run_pytest):
 
 def prepare(page, pytester):
     text = page.read_text(encoding="utf-8")
-    if "pytest examples" in text:
+    if "pytest examples" in text or "examples/train.py" in text:
         for folder in ("examples", "baselines"):
             shutil.copytree(ROOT / folder, pytester.path / folder)
         pytester.makeini("[pytest]")
@@ -70,7 +76,7 @@ def write_if_file(body, pytester):
 
 
 def needs_virtual_gpu(language, body):
-    return language in STARTS_A_GPU and STARTS_A_GPU[language] in body
+    return language in STARTS_A_GPU and re.search(STARTS_A_GPU[language], body)
 
 
 GPU_PAGES = [

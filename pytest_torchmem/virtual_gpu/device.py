@@ -8,6 +8,7 @@ from pytest_torchmem.notes import Note
 from pytest_torchmem.recording.devices.cuda import Cuda
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.text.tables import made_up_value
+from pytest_torchmem.torch_compat.cuda_kernels import compiled_architectures
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 from pytest_torchmem.virtual_gpu import library
 from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
@@ -82,11 +83,18 @@ def _note_on(call: str) -> Note:
 def install(settings: VirtualGpuSettings) -> VirtualValues:
     device = PROFILER.devices["cuda"] = VirtualCuda(settings.gpu.name)
     library.set_copy_limit(settings.value_limit * INDEX_FACTOR)
+    library.set_kernel_version(_kernel_version(settings.gpu.capability))
     # Before the values, which wrap the same launchers to see what they write to.
     inductor.install(settings.gpu)
     triton_kernels.install()
     device.values = values.install(settings.value_limit, device.on_made_up_read)
     return device.values
+
+
+def _kernel_version(capability: tuple[int, int]) -> int:
+    """The newest that the GPU can run. One that is too old for this torch gets the oldest."""
+    compiled, own = compiled_architectures(), 10 * capability[0] + capability[1]
+    return max((one for one in compiled if one <= own), default=min(compiled, default=own))
 
 
 def installed_device() -> VirtualCuda:

@@ -87,6 +87,11 @@ def set_copy_limit(size: int) -> None:
     _loaded().vgpu_set_copy_limit(ctypes.c_size_t(size))
 
 
+def set_kernel_version(version: int) -> None:
+    """The architecture that kernels say they were compiled for, such as 86."""
+    _loaded().vgpu_set_kernel_version(version)
+
+
 def start_overdraft(limit: int) -> None:
     """Lets torch past this limit on each device, once it has freed its cache and asks again."""
     _loaded().vgpu_start_overdraft(ctypes.c_size_t(limit))

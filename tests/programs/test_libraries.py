@@ -1,12 +1,10 @@
 """Programs that use the usual libraries run with no change."""
 
-import json
-import struct
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.support.checkpoints import write_sparse_llama
 from tests.support.programs import run_script
 from tests.support.sizes import GiB
 
@@ -34,25 +32,12 @@ def assert_is_the_allocators_peak(ran):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """A checkpoint whose weights are a hole in the file."""
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import LlamaConfig, PreTrainedTokenizerFast
 
     folder = tmp_path_factory.mktemp("llama")
     sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": LAYERS}
-    config = LlamaConfig(**sizes, num_attention_heads=8, vocab_size=WORDS)
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        weights = LlamaForCausalLM(config).state_dict()
-    header, end = {}, 0
-    for name, weight in weights.items():
-        start, end = end, end + 2 * weight.numel()
-        header[name] = {"dtype": "BF16", "shape": [*weight.shape], "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+    write_sparse_llama(folder, LlamaConfig(**sizes, num_attention_heads=8, vocab_size=WORDS))
     words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "</s>": 2, "b": 3}, "?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", pad_token="?")

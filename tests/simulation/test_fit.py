@@ -1,5 +1,7 @@
 """GPUs, and whether a step fits them."""
 
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -81,6 +83,8 @@ def test_a_step_that_does_not_fit_says_how_much_what_and_where():
             allocate(512 * MiB)
     text = " ".join(str(failure.value).split())
     assert isinstance(failure.value, MeasurementError)
+    for error in (failure.value, pickle.loads(pickle.dumps(failure.value))):
+        assert (error.needed, error.available) == ((256 + 512 + 600 + 680) * MiB, GiB)
     assert "predicted out of memory on small: it needs 2.0 GiB, and 1.0 GiB is usable" in text
     assert "asking for 600.0 MiB tests/simulation/test_fit.py:" in text
     assert "return torch.empty(size" in text

@@ -110,3 +110,19 @@ def test_a_process_keeps_its_first_gpu():
     use_virtual_gpu("A100 80GB")
     with pytest.raises(MeasurementError, match="already has a virtual a100-80gb"):
         use_virtual_gpu("t4")
+
+
+@pytest.mark.parametrize("gpu", ["v100-16gb", "rtx-4090"])
+def test_scans_and_sorts_run_on_a_gpu_that_torch_has_no_kernels_of_its_own_for(project, gpu):
+    run_script(
+        project,
+        f"""
+        import pytest_torchmem
+
+        pytest_torchmem.use_virtual_gpu("{gpu}")
+        import torch
+
+        assert torch.ones(3, device="cuda").cumsum(0).tolist() == [1, 2, 3]
+        torch.rand(2**20, device="cuda").sort()
+        """,
+    )

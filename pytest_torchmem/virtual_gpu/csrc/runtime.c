@@ -173,8 +173,13 @@ cudaError_t cudaGetSymbolAddress(void **address, const void *symbol) {
   return *address = (void *)symbol, cudaSuccess;
 }
 
+/* CUB refuses a version that it was not compiled for, and torch has none of its own for Ada. */
+static int kernel_version;
+
+void vgpu_set_kernel_version(int version) { kernel_version = version; }
+
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *kernel) {
-  int version = vgpu.major * 10 + vgpu.minor;
+  int version = kernel_version ? kernel_version : vgpu.major * 10 + vgpu.minor;
   *found = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024,
                                        .numRegs = 32,
                                        .ptxVersion = version,
