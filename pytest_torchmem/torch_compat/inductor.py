@@ -36,7 +36,8 @@ REMOTE_CACHES = tuple(
 @contextmanager
 def without_real_constants() -> Iterator[None]:
     """Under a fake mode, ``torch.tensor(2.0, device="cuda")`` then allocates nothing there."""
-    with lifting_on_the_cpu(), patch.object(fake_tensor, "CONSTANT_NUMEL_LIMIT", 0, create=True):
+    changes: dict[str, Any] = {"CONSTANT_NUMEL_LIMIT": 0, "init_gpu_context": lambda device: None}
+    with lifting_on_the_cpu(), patch.multiple(fake_tensor, create=True, **changes):
         yield
 
 

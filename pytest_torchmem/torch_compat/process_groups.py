@@ -55,7 +55,8 @@ def never_wait_for_peers() -> None:
     _UnconnectedGloo.register(_C.FakeProcessGroup)
     for name in ("_set_sequence_number_for_group", "_set_default_timeout"):
         setattr(_C.FakeProcessGroup, name, lambda *args: None)
-    _c10d.ProcessGroupGloo = _UnconnectedGloo
+    for module in (_c10d, torch.distributed):
+        vars(module)["ProcessGroupGloo"] = _UnconnectedGloo
     for name in ("_register_backend", "_set_default_backend"):
         setattr(_C.ProcessGroup, name, _with_gloo_as_custom(getattr(_C.ProcessGroup, name)))
     # For TORCH_DIST_INIT_BARRIER and TORCH_DISTRIBUTED_DEBUG.
