@@ -10,9 +10,11 @@ from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.text.tables import made_up_value
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 from pytest_torchmem.virtual_gpu import library
+from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
 from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
 from pytest_torchmem.virtual_gpu.values import INDEX_FACTOR
 from pytest_torchmem.virtual_gpu.values import install as values
+from pytest_torchmem.virtual_gpu.values.kernels import VirtualValues
 
 _CUDNN_LAYERS = (library.CONVOLUTION, library.ATTENTION, library.BATCH_NORM)
 
@@ -21,6 +23,7 @@ class VirtualCuda(Cuda):
     """Takes the place of `Cuda` in the shared profiler."""
 
     runs_kernels = False
+    values: VirtualValues
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -40,13 +43,16 @@ class VirtualCuda(Cuda):
 
     def start(self) -> None:
         super().start()
-        self._reads_in_chunk.clear()
-        library.take_unmodelled_calls()
+        self.take_notes()
 
     def stop(self, results: ProfilerResults) -> None:
-        calls = library.take_unmodelled_calls()
-        self.chunk_notes = [*map(_note_on, calls), *map(made_up_value, self._reads_in_chunk)]
+        self.closing_events = self.take_notes()
         super().stop(results)
+
+    def take_notes(self) -> list[Note]:
+        """On what has happened since the last take."""
+        reads, self._reads_in_chunk = self._reads_in_chunk, {}
+        return [*map(_note_on, library.take_unmodelled_calls()), *map(made_up_value, reads)]
 
     def events_of(self, event: ProfilerEvent, fields: EventFields) -> Sequence[Event]:
         return self._without_others(super().events_of(event, fields))
@@ -73,10 +79,14 @@ def _note_on(call: str) -> Note:
     return notes.UNMODELLED_CALL.format(call=call)
 
 
-def install(settings: VirtualGpuSettings) -> None:
+def install(settings: VirtualGpuSettings) -> VirtualValues:
     device = PROFILER.devices["cuda"] = VirtualCuda(settings.gpu.name)
     library.set_copy_limit(settings.value_limit * INDEX_FACTOR)
-    values.install(settings.value_limit, device.on_made_up_read)
+    # Before the values, which wrap the same launchers to see what they write to.
+    inductor.install(settings.gpu)
+    triton_kernels.install()
+    device.values = values.install(settings.value_limit, device.on_made_up_read)
+    return device.values
 
 
 def installed_device() -> VirtualCuda:

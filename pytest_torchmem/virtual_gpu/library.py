@@ -34,18 +34,11 @@ class DeviceProperties:
 
 
 _library: ctypes.CDLL | None = None
-_properties: DeviceProperties | None = None
 
 
 def load(properties: DeviceProperties) -> None:
-    """Makes the process see virtual GPUs and no real ones. Call it before `import torch`."""
-    global _library, _properties
-    if _properties == properties:
-        return
-    if _properties is not None:
-        raise MeasurementError(
-            f"This process already has a virtual GPU ({_properties.name}), and cannot change it."
-        )
+    """Makes the process see virtual GPUs and no real ones. Call it once, before `import torch`."""
+    global _library
     if not 1 <= properties.count <= MAX_DEVICES:
         raise MeasurementError(
             f"A process can have 1 to {MAX_DEVICES} virtual GPUs, not {properties.count}."
@@ -64,6 +57,7 @@ def load(properties: DeviceProperties) -> None:
             "from which programs may run."
         ) from error
     library.vgpu_take_report.restype = ctypes.c_char_p
+    library.vgpu_most_charged.restype = ctypes.c_size_t
     library.vgpu_configure(
         properties.name.encode(),
         ctypes.c_size_t(properties.total_memory),
@@ -72,16 +66,12 @@ def load(properties: DeviceProperties) -> None:
         properties.multiprocessors,
         properties.count,
     )
-    _library, _properties = library, properties
+    _library = library
     _set_environment(folder)
 
 
 def _set_environment(folder: Path) -> None:
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    # Inductor's workers are new processes, which would open the real driver.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Every kernel takes the same time here, so a real GPU must not reuse what autotuning chose.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder.parent / "inductor"))
     # Our NVRTC compiles nothing, and a later run on a real GPU must not find its output on disk.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     # A value from outside chooses among real GPUs. One set since then chooses among virtual ones.
@@ -99,9 +89,23 @@ def take_unmodelled_calls() -> list[str]:
 
 def set_copy_limit(size: int) -> None:
     """Drops each memcpy and memset of more than `size` bytes, which would cost host memory."""
+    _loaded().vgpu_set_copy_limit(ctypes.c_size_t(size))
+
+
+def start_overdraft(limit: int) -> None:
+    """Lets torch past this limit on each device, once it has freed its cache and asks again."""
+    _loaded().vgpu_start_overdraft(ctypes.c_size_t(limit))
+
+
+def most_charged(device: int) -> int:
+    """The most that the device has handed out at once, since the overdraft last started."""
+    return int(_loaded().vgpu_most_charged(device))
+
+
+def _loaded() -> ctypes.CDLL:
     if _library is None:
         raise MeasurementError("No virtual GPU is loaded.")
-    _library.vgpu_set_copy_limit(ctypes.c_size_t(size))
+    return _library
 
 
 def _check_nothing_real_is_loaded() -> None:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from pytest_torchmem.events import SourceLine
-from pytest_torchmem.recording.tracing.frames import is_user_code
+from pytest_torchmem.recording.tracing.frames import is_user_code, module_name
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
+from pytest_torchmem.torch_compat.process_groups import AGREEMENT_CHECKS
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes
 from pytest_torchmem.virtual_gpu.values.hiding import hidden, without_line_tracer
 from pytest_torchmem.virtual_gpu.values.operators import (
@@ -48,6 +49,8 @@ class VirtualValues:
     memory: DeviceBytes
     on_made_up_read: Callable[[SourceLine | None], None]
     running: _RunningKernels = field(default_factory=_RunningKernels)
+    after_kernel: Callable[[CudaOperator, Any], None] | None = None
+    """Gets each operator and its result, on its thread, before the operator returns."""
 
     def check_read(self, tensor: Tensor) -> None:
         """Call this when the tensor's values reach the host, or decide a shape."""
@@ -59,10 +62,15 @@ class VirtualValues:
             self.report_read()
 
     def report_read(self) -> None:
-        frame = next(filter(is_user_code, running_frames(sys._getframe())), None)
-        self.on_made_up_read(
-            SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
-        )
+        line = None
+        for frame in running_frames(sys._getframe()):
+            # The ranks of a job that works pass these, as ours do.
+            if (module_name(frame), frame.f_code.co_name) in AGREEMENT_CHECKS:
+                return
+            if is_user_code(frame):
+                line = SourceLine(frame.f_code.co_filename, frame.f_lineno)
+                break
+        self.on_made_up_read(line)
 
 
 class ValueKernel:
@@ -83,7 +91,10 @@ class ValueKernel:
     def __call__(self, keys: object, /, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.operator.schema.names, args, strict=False))
         with without_torch_function():
-            return without_line_tracer(self._handler, self, keys, kwargs)
+            result = without_line_tracer(self._handler, self, keys, kwargs)
+            if after_kernel := self.values.after_kernel:
+                after_kernel(self.operator, result)
+            return result
 
     def run_original(self, keys: object, arguments: NamedArguments) -> Any:
         operator, running = self.operator, self.values.running
