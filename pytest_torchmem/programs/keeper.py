@@ -11,10 +11,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 from pytest_torchmem.programs import startup
+from pytest_torchmem.programs.overlay import Overlay
 from pytest_torchmem.programs.run_folder import RunEnd, RunFolder
 from pytest_torchmem.virtual_gpu import settings
 
@@ -41,17 +43,21 @@ class Keeper:
             settings.ENVIRONMENT_VARIABLE: gpu_settings,
             startup.ENVIRONMENT_VARIABLE: str(self._folder.path),
         }
+        request = self._folder.request()
+        real = filter(None, (self._folder.path, request.traces, *request.writable))
+        overlay = Overlay(self._folder.path, [Path(folder) for folder in real])
         try:
             program = subprocess.Popen(
                 [sys.executable, *arguments],
-                env=environment,
+                env=overlay.environment(environment),
                 close_fds=False,  # For arguments such as <(cat config).
                 preexec_fn=lambda: self._prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0),
             )
             status = self._wait_for(program)
         finally:
             _kill_descendants()
-        self._folder.write_end(RunEnd(status or 0, status is None, []))
+            withheld = [str(path) for path in overlay.discard()]
+        self._folder.write_end(RunEnd(status or 0, status is None, withheld))
         if self._is_orphan():
             shutil.rmtree(self._folder.path, ignore_errors=True)
 

@@ -13,6 +13,7 @@ from typing import IO
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.programs import keeper
+from pytest_torchmem.programs.overlay.overlay import find_library
 from pytest_torchmem.programs.run_folder import RunEnd, RunFolder, RunRequest
 from pytest_torchmem.programs.verdict import Verdict
 from pytest_torchmem.virtual_gpu.build import build_libraries
@@ -51,6 +52,7 @@ def run_program(
     build_libraries()  # So that what is missing is said once, and by this process.
     with tempfile.TemporaryDirectory(prefix="torchmem-") as path:
         folder = RunFolder(path)
+        find_library(folder.path)  # Likewise.
         folder.write_request(request)
         ours = [keeper.__file__, path, settings.to_json(), str(os.getpid())]
         process = subprocess.Popen(

@@ -1,7 +1,10 @@
 """Python runs this as each process of the program starts, so it imports as little as it can."""
 
 import os
+import sys
 
+from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.programs import overlay
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 
 ENVIRONMENT_VARIABLE = "PYTEST_TORCHMEM_RUN"
@@ -14,6 +17,12 @@ def start() -> None:
     # In a virtual environment, Python may read a .pth file twice.
     if not _has_started:
         _has_started = True
+        try:
+            overlay.install()
+        except MeasurementError as error:
+            # Python would report an exception from a .pth file, and then run the program anyway.
+            print(error, file=sys.stderr, flush=True)
+            os._exit(2)
         folder = os.environ[ENVIRONMENT_VARIABLE]
         after_import("torch", lambda _: _follow(folder))
 

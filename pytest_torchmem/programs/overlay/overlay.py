@@ -13,7 +13,7 @@ from pytest_torchmem.virtual_gpu.build import cached_build, fingerprint, run_com
 SOURCES = Path(__file__).parent / "csrc"
 # libc's headers must neither rename the functions that we define, nor drop our checks for NULL.
 FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-U_FORTIFY_SOURCE", "-U_FILE_OFFSET_BITS"]
-FLAGS += ["-fno-delete-null-pointer-checks", "-shared", "-Wl,-Bsymbolic"]
+FLAGS += ["-fno-delete-null-pointer-checks", "-ftls-model=initial-exec", "-shared", "-Wl,-Bsymbolic"]
 
 _LIBRARY = "overlay.so"
 # These three are as in csrc/policy.c and its `enum place`.
@@ -25,13 +25,8 @@ class Overlay:
     """One run's withheld writes. They are kept in `scratch`, whose path should be short."""
 
     def __init__(self, scratch: Path, writable: Sequence[Path] = ()) -> None:
-        library = _build_library()
+        library = find_library(scratch)
         scratch = scratch.resolve()
-        if re.search(r"[\s:$]", str(scratch)):
-            raise _unavailable(
-                f"cannot use {scratch}, as LD_PRELOAD allows no space, colon or $ in a path. "
-                "Set TMPDIR to another folder."
-            )
         self._state, self._temporary = scratch / cleanup.HIDDEN, scratch / "tmp"
         self._working_directory = Path.cwd()
         for folder in (self._state / "staging", self._state / "created", self._temporary):
@@ -68,9 +63,15 @@ def _unavailable(reason: str) -> MeasurementError:
     return MeasurementError(f"The overlay that protects your files from the program {reason}")
 
 
-def _build_library() -> Path:
+def find_library(scratch: Path) -> Path:
+    """Builds it if need be. Raises if no overlay can be made in this folder."""
     if sys.platform != "linux" or "CS_GNU_LIBC_VERSION" not in os.confstr_names:
         raise _unavailable("needs Linux with glibc.")
+    if re.search(r"[\s:$]", str(scratch.resolve())):
+        raise _unavailable(
+            f"cannot use {scratch}, as LD_PRELOAD allows no space, colon or $ in a path. "
+            "Set TMPDIR to another folder."
+        )
 
     def build(folder: Path) -> None:
         sources = sorted(map(str, SOURCES.glob("*.c")))

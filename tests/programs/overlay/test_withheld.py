@@ -33,6 +33,7 @@ def project(tmp_path):
         ("rm -rf out; ls; mkdir out; ls out", "last"),
         ("rm -rf ./*; ls -A", ""),
         ("mv out in; cd in/step-1/more; cat ../model; basename $(dirname $(pwd -P))", "oldstep-1"),
+        ("cd out/step-1; mv ../../out ../../in; echo new > model; cat ../../in/*/model", "new"),
         ("cp -a out copy; rm -r out; find copy -type f | wc -l", "2"),
         ("find . -name x -delete; find . -type f", "./out/step-1/model"),
         ("sed -i s/old/new/ out/step-1/model; cat last", "new"),

@@ -124,8 +124,8 @@ long detach(int fd) {
 
   LOCKED;
   TRY(read_link(descriptor_link(link, fd), path));
-  bool is_found = !resolve(&entry, AT_FDCWD, path, 0) && S_ISREG(entry.status.st_mode);
-  if (is_found && is_in_place(&entry)) {
+  bool is_found = !resolve(&entry, AT_FDCWD, link, FOLLOW | TO_CHANGE) && S_ISREG(entry.status.st_mode);
+  if (is_found && entry.origin != WITHHELD && !strcmp(entry.lower, path)) {
     if (may_change(&entry) || !(is_guarded || reason_for(&entry))) return 0;
     TRY(copy_up(&entry, true));
   } else if (!is_guarded) {

@@ -124,6 +124,10 @@ static inline bool is_in_place(const struct entry *entry) {
   return (entry->origin == REAL || entry->origin == MERGED) && !strcmp(entry->lower, entry->path);
 }
 
+/* moves.c */
+void record_move(const char *from, const char *to);
+bool follow_moves(char *path);
+
 /* policy.c */
 enum place place_of(const char *path);
 enum reason reason_for(const struct entry *entry);

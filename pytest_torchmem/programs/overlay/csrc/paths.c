@@ -88,7 +88,7 @@ static bool is_left_to_kernel(struct entry *entry, const char *target, int how) 
   return entry->status = status, true;
 }
 
-static long make_absolute(char *absolute, int dirfd, const char *path) {
+static long make_absolute(struct entry *entry, char *absolute, int dirfd, const char *path) {
   char link[32];
   *absolute = 0;
   if (!path) return -EFAULT;
@@ -97,6 +97,7 @@ static long make_absolute(char *absolute, int dirfd, const char *path) {
     if (dirfd == AT_FDCWD) TRY(SYS(getcwd, absolute, PATH_MAX));
     else if (read_link(descriptor_link(link, dirfd), absolute) < 0) return -EBADF;
     if (*absolute != '/') return -ENOTDIR;
+    entry->diverges = follow_moves(absolute);
     TRY(append(absolute, "/", 1));
   }
   return append(absolute, path, strlen(path));
@@ -107,7 +108,7 @@ long resolve(struct entry *entry, int dirfd, const char *path, int how) {
   char whole[PATH_MAX], link[PATH_MAX];
   int links = 0;
   entry->diverges = entry->is_output = false;
-  TRY(make_absolute(whole, dirfd, path));
+  TRY(make_absolute(entry, whole, dirfd, path));
 restart:
   start_at_root(entry);
   entry->ending = 0;
@@ -134,6 +135,7 @@ restart:
       if (is_last && (*rest ? how & NAME_ONLY : !(how & FOLLOW))) break;
       TRY(read_link(on_disk(entry), link));
       if (is_last && !*rest && is_left_to_kernel(entry, link, how)) break;
+      if (*link == '/' && is_under(entry->path, "/proc")) entry->diverges |= follow_moves(link);
       if (++links > 40) return -ELOOP;
     }
     TRY(append(link, rest, strlen(rest)));

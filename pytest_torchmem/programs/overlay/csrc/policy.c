@@ -33,12 +33,12 @@ void torchmem_overlay_add_cache(const char *folder) {
   if (end - start + PATH_MAX < PLACES_SIZE) SYS(pwrite64, lock, line, strlen(line), end - start);
 }
 
-static bool is_in_hub_repository(const char *path) {
-  return strstr(path, "/models--") || strstr(path, "/datasets--");
+static const char *hub_repository(const char *path) {
+  return strstr(path, "/models--") ?: strstr(path, "/datasets--");
 }
 
 static enum place listed_place(const char *path) {
-  enum place found = is_in_hub_repository(path) ? CACHE : PROTECTED;
+  enum place found = hub_repository(path) ? CACHE : PROTECTED;
   for (const char *line = listed_places(); *line; line += strlen(line) + 1)
     if (*line - '0' > (int)found && is_under(path, line + 1)) found = *line - '0';
   return found;
@@ -90,11 +90,14 @@ void forget(const struct entry *entry) {
 
 /* What a cache must be able to replace. It may also hold the only copy of a model, and a
  * variable such as TRITON_CACHE_DIR may name a folder that holds much else. */
-static bool is_disposable(const char *path) {
-  const char *suffix = strrchr(path, '.') ?: "";
+static bool is_disposable(const struct entry *file) {
+  const char *path = file->path, *suffix = strrchr(path, '.') ?: "";
+  const char *repository = hub_repository(path);
   if (is_bytecode(path)) return !strcmp(suffix, ".pyc");
-  if (is_in_hub_repository(path) && strstr(path, "/refs/")) return true;
-  return !strcmp(suffix, ".lock") || !strcmp(suffix, ".incomplete");
+  if (!strcmp(suffix, ".incomplete")) return true;
+  bool is_ref = repository && is_under(strchrnul(repository + 1, '/'), "/refs");
+  /* These hold a commit's hash or a process's number at most, unlike uv.lock. */
+  return (is_ref || !strcmp(suffix, ".lock")) && file->status.st_size < 100;
 }
 
 /* Whether an entry that exists may be rewritten, renamed or deleted for real. */
@@ -102,7 +105,7 @@ bool may_change(const struct entry *entry) {
   if (!is_in_place(entry)) return false;
   enum place place = place_of(entry->path);
   if (place >= WRITABLE) return true;
-  if (place == CACHE && !is_folder(entry) && is_disposable(entry->path)) return true;
+  if (place == CACHE && !is_folder(entry) && is_disposable(entry)) return true;
   return intent != CHECKPOINT && reason_for(entry);
 }
 

@@ -83,7 +83,7 @@ ALIAS(__realpath_chk, realpath);
 
 char *getcwd(char *buffer, size_t size) {
   char text[PATH_MAX];
-  if (SYS(getcwd, text, sizeof text) < 0 || without_upper(text) == text)
+  if (SYS(getcwd, text, sizeof text) < 0 || !(follow_moves(text) || without_upper(text) != text))
     return NEXT(getcwd)(buffer, size);
   const char *path = without_upper(text);
   if (!buffer && !size) return strdup(path);

@@ -54,6 +54,7 @@ static long rename_in_upper(struct entry *from, struct entry *to) {
   }
   bool replaces_ours = !is_folder(to) && reason_for(to);
   TRY(RENAME(from->upper, to->upper));
+  if (is_folder(from) || from->origin != WITHHELD) record_move(from->path, to->path);
   if (replaces_ours) SYS(unlinkat, AT_FDCWD, to->path, 0), forget(to);
   return from->covers ? put_link(from, "") : 0;
 }
