@@ -19,23 +19,20 @@ from pytest_torchmem.virtual_gpu.import_hooks import after_import
 # `enum intent` in csrc/overlay.h.
 _TEXT, _BINARY, _CHECKPOINT = 1, 2, 3
 
+_library: ctypes.CDLL
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(None)
-    if not hasattr(library, "torchmem_overlay_scratch"):
+
+def install() -> None:
+    """Call it as Python starts. It raises if the process would write to the real disk."""
+    global _library
+    _library = ctypes.CDLL(None)
+    if not hasattr(_library, "torchmem_overlay_scratch"):
         raise MeasurementError(
             f"The overlay that protects your files is not loaded in {sys.executable}, so the "
             "program must not run. It needs a dynamically linked Python that honours LD_PRELOAD, "
             "and XDG_CACHE_HOME on a file system from which programs may run."
         )
-    library.torchmem_overlay_scratch.restype = ctypes.c_char_p
-    return library
-
-
-def install() -> None:
-    """Call it as Python starts. It raises if the process would write to the real disk."""
-    _library()
+    _library.torchmem_overlay_scratch.restype = ctypes.c_char_p
     if isinstance(io.open, _AnnouncingOpen):
         return
     announcing = _AnnouncingOpen(io.open)
@@ -54,12 +51,12 @@ def install() -> None:
 def _add_caches() -> None:
     with suppress(FileNotFoundError):  # The working directory is gone.
         for folder in cache_folders():
-            _library().torchmem_overlay_add_cache(bytes(folder))
+            _library.torchmem_overlay_add_cache(bytes(folder))
 
 
 @contextmanager
 def _opening(intent: int) -> Iterator[None]:
-    set_intent = _library().torchmem_overlay_set_intent
+    set_intent = _library.torchmem_overlay_set_intent
     outer = set_intent(intent)
     if outer == _CHECKPOINT:
         set_intent(outer)
@@ -104,7 +101,7 @@ def _withhold(file: Any) -> None:
         descriptor = int(file.fileno())
     except (AttributeError, OSError, TypeError, ValueError):
         return
-    if (result := _library().torchmem_overlay_detach(descriptor)) < 0:
+    if (result := _library.torchmem_overlay_detach(descriptor)) < 0:
         raise OSError(-result, os.strerror(-result))
 
 
@@ -114,7 +111,7 @@ def _patch_safetensors(safetensors: ModuleType) -> None:
     # It renames its temporary file by a bare system call, which can only work in a real folder.
     @functools.wraps(original)
     def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-        scratch = os.fsdecode(_library().torchmem_overlay_scratch())
+        scratch = os.fsdecode(_library.torchmem_overlay_scratch())
         staged = os.path.join(scratch, "tmp", f"{os.urandom(8).hex()}.safetensors")
         os.makedirs(os.path.dirname(staged), exist_ok=True)
         original(tensor_dict, staged, *args, **kwargs)
