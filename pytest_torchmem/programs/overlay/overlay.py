@@ -13,7 +13,12 @@ from pytest_torchmem.virtual_gpu.build import cached_build, fingerprint, run_com
 SOURCES = Path(__file__).parent / "csrc"
 # libc's headers must neither rename the functions that we define, nor drop our checks for NULL.
 FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-U_FORTIFY_SOURCE", "-U_FILE_OFFSET_BITS"]
-FLAGS += ["-fno-delete-null-pointer-checks", "-ftls-model=initial-exec", "-shared", "-Wl,-Bsymbolic"]
+FLAGS += [
+    "-fno-delete-null-pointer-checks",
+    "-ftls-model=initial-exec",
+    "-shared",
+    "-Wl,-Bsymbolic",
+]
 
 _LIBRARY = "overlay.so"
 # These three are as in csrc/policy.c and its `enum place`.

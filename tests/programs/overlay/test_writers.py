@@ -40,7 +40,8 @@ def test_checkpoints_read_back_but_take_no_room_and_are_never_real(tmp_path):
 
         for name in ("path", "models--a/new", "models--a/old.lock"):
             torch.save(state, name), check(torch.load(name))
-        torch.save(state, "legacy", _use_new_zipfile_serialization=False), check(torch.load("legacy"))
+        torch.save(state, "legacy", _use_new_zipfile_serialization=False)
+        check(torch.load("legacy"))
         for name in ("object", "models--a/object"):
             with open(name, "wb") as file:
                 torch.save(state, file)

@@ -16,13 +16,13 @@ static long prepare(struct entry *entry, int dirfd, const char *path, int flags)
   return may_change(entry) ? 0 : copy_up(entry, true);
 }
 
-#define CHANGE(dirfd, path, flags, call)               \
-  struct entry entry;                                  \
-  LOCKED;                                              \
-  long result = prepare(&entry, dirfd, path, flags);   \
+#define CHANGE(dirfd, path, flags, call)                  \
+  struct entry entry;                                     \
+  LOCKED;                                                 \
+  long result = prepare(&entry, dirfd, path, flags);      \
   if (result) return result > 0 ? 0 : with_errno(result); \
-  const char *target = on_disk(&entry);                \
-  bool is_link = S_ISLNK(entry.status.st_mode);        \
+  const char *target = on_disk(&entry);                   \
+  bool is_link = S_ISLNK(entry.status.st_mode);           \
   return with_errno(call)
 
 #define NOT_THROUGH_LINK (is_link ? AT_SYMLINK_NOFOLLOW : 0)
@@ -50,7 +50,9 @@ int fchown(int fd, uid_t user, gid_t group) { return fchownat(fd, "", user, grou
 int utimensat(int dirfd, const char *path, const struct timespec times[2], int flags) {
   CHANGE(dirfd, path, flags, SYS(utimensat, AT_FDCWD, target, times, NOT_THROUGH_LINK));
 }
-int futimens(int fd, const struct timespec times[2]) { return utimensat(fd, "", times, AT_EMPTY_PATH); }
+int futimens(int fd, const struct timespec times[2]) {
+  return utimensat(fd, "", times, AT_EMPTY_PATH);
+}
 
 static int set_times(int dirfd, const char *path, int flags, const struct timeval times[2]) {
   if (!times) return utimensat(dirfd, path, NULL, flags);
@@ -58,7 +60,9 @@ static int set_times(int dirfd, const char *path, int flags, const struct timeva
                              {times[1].tv_sec, times[1].tv_usec * 1000}};
   return utimensat(dirfd, path, exact, flags);
 }
-int futimes(int fd, const struct timeval times[2]) { return set_times(fd, "", AT_EMPTY_PATH, times); }
+int futimes(int fd, const struct timeval times[2]) {
+  return set_times(fd, "", AT_EMPTY_PATH, times);
+}
 int futimesat(int dirfd, const char *path, const struct timeval times[2]) {
   return path ? set_times(dirfd, path, 0, times) : futimes(dirfd, times);
 }

@@ -41,7 +41,8 @@ static long write_with_holes(int fd, const char *data, size_t size, off_t offset
 }
 
 long copy_data(int from, off_t start, int to, off_t offset, size_t size) {
-  long buffer = SYS(mmap, NULL, COPY_BUFFER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+  long buffer =
+      SYS(mmap, NULL, COPY_BUFFER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
   long count = 0;
   size_t done = 0;
   TRY(buffer);
@@ -69,17 +70,19 @@ static off_t position_of(int fd, const off_t *given) {
 }
 
 static long advance(int fd, off_t *given, long count) {
-  if (count > 0 && given) *given += count;
-  else if (count > 0) SYS(lseek, fd, count, SEEK_CUR);
+  if (count > 0 && given)
+    *given += count;
+  else if (count > 0)
+    SYS(lseek, fd, count, SEEK_CUR);
   return count;
 }
 
 /* The first write to a deferred descriptor fails, as it is read-only. */
-#define RETRYING(fd, call)                                                          \
-  ({                                                                                \
-    ssize_t count = call;                                                           \
-    bool is_first = count < 0 && errno == EBADF && is_deferred(fd);                 \
-    !is_first ? count : with_errno(detach(fd)) < 0 ? -1 : call;                     \
+#define RETRYING(fd, call)                                          \
+  ({                                                                \
+    ssize_t count = call;                                           \
+    bool is_first = count < 0 && errno == EBADF && is_deferred(fd); \
+    !is_first ? count : with_errno(detach(fd)) < 0 ? -1 : call;     \
   })
 
 ssize_t write(int fd, const void *data, size_t size) {
@@ -123,8 +126,10 @@ size_t fwrite(const void *data, size_t size, size_t number, FILE *stream) {
   flockfile(stream);
   off_t start = fflush(stream) ? -1 : ftello(stream);
   long done = start < 0 ? 0 : write_with_holes(fileno(stream), data, size * number, start);
-  if (done > 0) fseeko(stream, start + done, SEEK_SET);
-  else done = 0;
+  if (done > 0)
+    fseeko(stream, start + done, SEEK_SET);
+  else
+    done = 0;
   /* If that failed, libc fails too, and marks the stream. */
   done += NEXT(fwrite)((const char *)data + done, 1, size * number - done, stream);
   return funlockfile(stream), done / size;
@@ -141,7 +146,8 @@ ssize_t sendfile(int to, int from, off_t *start, size_t size) {
 }
 ALIAS(sendfile64, sendfile);
 
-ssize_t copy_file_range(int from, off_t *start, int to, off_t *offset, size_t size, unsigned flags) {
+ssize_t copy_file_range(int from, off_t *start, int to, off_t *offset, size_t size,
+                        unsigned flags) {
   if (takes_holes(to, size) && is_regular(from)) return copy_range(from, start, to, offset, size);
   return RETRYING(to, NEXT(copy_file_range)(from, start, to, offset, size, flags));
 }

@@ -115,8 +115,10 @@ long telldir(DIR *stream) {
 }
 
 void seekdir(DIR *stream, long position) {
-  if (*slot_of(stream)) (*slot_of(stream))->position = position;
-  else NEXT(seekdir)(stream, position);
+  if (*slot_of(stream))
+    (*slot_of(stream))->position = position;
+  else
+    NEXT(seekdir)(stream, position);
 }
 
 int closedir(DIR *stream) {

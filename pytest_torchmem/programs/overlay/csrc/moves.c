@@ -29,7 +29,8 @@ bool follow_moves(char *path) {
   if (address < 0) return false;
   strcpy(moved, path);
   const char *from = (char *)address, *end = from + status.st_size, *to, *last;
-  for (; (to = memchr(from, 0, end - from)) && (to++, last = memchr(to, 0, end - to)); from = last + 1) {
+  for (; (to = memchr(from, 0, end - from)) && (to++, last = memchr(to, 0, end - to));
+       from = last + 1) {
     if (!is_under(moved, from)) continue;
     const char *rest = moved + strlen(from);
     if (strlen(to) + strlen(rest) >= PATH_MAX) break;

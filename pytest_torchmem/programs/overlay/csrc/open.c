@@ -4,7 +4,8 @@
 #include <sys/mman.h>
 
 /* A larger file that is opened for update is copied only once it is written to. Until then its
- * descriptor is read-only with O_DSYNC, a pair that means nothing else and survives dup and exec. */
+ * descriptor is read-only with O_DSYNC, a pair that means nothing else and survives dup and exec.
+ */
 #define LARGE (64L << 20)
 #define DEFERRED (O_RDONLY | O_DSYNC)
 
@@ -85,14 +86,14 @@ long open_now(const char *path, int flags, mode_t mode) {
   return open_file(AT_FDCWD, path, flags, mode, false);
 }
 
-#define MODE_ARGUMENT                                                  \
-  ({                                                                   \
-    va_list rest;                                                      \
-    va_start(rest, flags);                                             \
+#define MODE_ARGUMENT                                                    \
+  ({                                                                     \
+    va_list rest;                                                        \
+    va_start(rest, flags);                                               \
     bool has_mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; \
-    mode_t mode = has_mode ? va_arg(rest, mode_t) : 0;                 \
-    va_end(rest);                                                      \
-    mode;                                                              \
+    mode_t mode = has_mode ? va_arg(rest, mode_t) : 0;                   \
+    va_end(rest);                                                        \
+    mode;                                                                \
   })
 
 int openat(int dirfd, const char *path, int flags, ...) {
@@ -124,7 +125,8 @@ long detach(int fd) {
 
   LOCKED;
   TRY(read_link(descriptor_link(link, fd), path));
-  bool is_found = !resolve(&entry, AT_FDCWD, link, FOLLOW | TO_CHANGE) && S_ISREG(entry.status.st_mode);
+  bool is_found =
+      !resolve(&entry, AT_FDCWD, link, FOLLOW | TO_CHANGE) && S_ISREG(entry.status.st_mode);
   if (is_found && entry.origin != WITHHELD && !strcmp(entry.lower, path)) {
     if (may_change(&entry) || !(is_guarded || reason_for(&entry))) return 0;
     TRY(copy_up(&entry, true));
@@ -160,8 +162,10 @@ void *mmap(void *address, size_t size, int protection, int flags, int fd, off_t 
   long result = 0;
   if (flags & MAP_SHARED && !(flags & MAP_ANONYMOUS) && protection & PROT_WRITE) {
     /* np.memmap opens a data set for update by default, and seldom writes to it. */
-    if (is_deferred(fd)) flags = (flags & ~MAP_TYPE) | MAP_PRIVATE | MAP_NORESERVE;
-    else result = detach(fd);
+    if (is_deferred(fd))
+      flags = (flags & ~MAP_TYPE) | MAP_PRIVATE | MAP_NORESERVE;
+    else
+      result = detach(fd);
   }
   if (result >= 0) result = SYS(mmap, address, size, protection, flags, fd, offset);
   return (void *)with_errno(result);

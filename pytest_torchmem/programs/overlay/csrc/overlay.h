@@ -30,9 +30,9 @@
 #define ALIAS(name, target) __asm__(".globl " #name "\n.set " #name ", " #target)
 
 /* The function that the program would have called without us. */
-#define NEXT(name)                                 \
-  ({                                               \
-    static __typeof__(&name) next;                 \
+#define NEXT(name)                                  \
+  ({                                                \
+    static __typeof__(&name) next;                  \
     next ? next : (next = dlsym(RTLD_NEXT, #name)); \
   })
 
@@ -42,10 +42,10 @@
 #define LSTAT(path, status) SYS(newfstatat, AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW)
 #define RENAME(from, to) SYS(renameat, AT_FDCWD, from, AT_FDCWD, to)
 
-#define TRY(call)                     \
-  do {                                \
-    long failure = (call);            \
-    if (failure < 0) return failure;  \
+#define TRY(call)                    \
+  do {                               \
+    long failure = (call);           \
+    if (failure < 0) return failure; \
   } while (0)
 
 /* Until the end of the block, no other thread or process of the program changes a name. */
@@ -108,10 +108,10 @@ void release_lock(int *lock);
 
 /* paths.c */
 enum {
-  FOLLOW = 1,     /* A symlink at the end. */
-  NAME_ONLY = 2,  /* A slash at the end neither follows a symlink nor demands a folder. */
-  TO_CHANGE = 4,  /* Follow /proc/self/fd/N too, which may lead to a protected file. */
-  MERGE_ALL = 8,  /* Give each folder on the way its counterpart in the upper tree. */
+  FOLLOW = 1,    /* A symlink at the end. */
+  NAME_ONLY = 2, /* A slash at the end neither follows a symlink nor demands a folder. */
+  TO_CHANGE = 4, /* Follow /proc/self/fd/N too, which may lead to a protected file. */
+  MERGE_ALL = 8, /* Give each folder on the way its counterpart in the upper tree. */
 };
 long resolve(struct entry *entry, int dirfd, const char *path, int how);
 long view(struct entry *entry, int dirfd, const char **path, int how);

@@ -82,7 +82,8 @@ static bool is_left_to_kernel(struct entry *entry, const char *target, int how) 
   bool is_file = S_ISREG(status.st_mode) || S_ISDIR(status.st_mode);
   if (how & TO_CHANGE && *target == '/' && is_file && status.st_nlink) {
     const char *name = strrchr(entry->path, '/');
-    entry->is_output = entry->status.st_mode & S_IWUSR && (!strcmp(name, "/1") || !strcmp(name, "/2"));
+    entry->is_output =
+        entry->status.st_mode & S_IWUSR && (!strcmp(name, "/1") || !strcmp(name, "/2"));
     return false;
   }
   return entry->status = status, true;
@@ -94,8 +95,10 @@ static long make_absolute(struct entry *entry, char *absolute, int dirfd, const 
   if (!path) return -EFAULT;
   if (!*path) return -ENOENT;
   if (*path != '/') {
-    if (dirfd == AT_FDCWD) TRY(SYS(getcwd, absolute, PATH_MAX));
-    else if (read_link(descriptor_link(link, dirfd), absolute) < 0) return -EBADF;
+    if (dirfd == AT_FDCWD)
+      TRY(SYS(getcwd, absolute, PATH_MAX));
+    else if (read_link(descriptor_link(link, dirfd), absolute) < 0)
+      return -EBADF;
     if (*absolute != '/') return -ENOTDIR;
     entry->diverges = follow_moves(absolute);
     TRY(append(absolute, "/", 1));

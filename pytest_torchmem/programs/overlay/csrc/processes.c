@@ -30,8 +30,8 @@ static char **with_library(char *const *variables, char **copy, char *setting) {
 }
 
 /* A child that is given an environment of its own would otherwise work on the real disk. */
-#define KEEP_LIBRARY(variables)                                                          \
-  char *copy[count_of(variables) + 2];                                                   \
+#define KEEP_LIBRARY(variables)                                                             \
+  char *copy[count_of(variables) + 2];                                                      \
   char setting[sizeof PRELOAD + strlen(library_path()) + 1 + strlen(preloaded(variables))]; \
   variables = with_library(variables, copy, setting)
 
@@ -50,7 +50,8 @@ static long view_program(struct entry *entry, const char **name) {
   return 0;
 }
 
-int execveat(int dirfd, const char *path, char *const arguments[], char *const variables[], int flags) {
+int execveat(int dirfd, const char *path, char *const arguments[], char *const variables[],
+             int flags) {
   struct entry entry;
   KEEP_LIBRARY(variables);
   return with_errno(view(&entry, dirfd, &path, following(flags))
@@ -60,7 +61,8 @@ int execveat(int dirfd, const char *path, char *const arguments[], char *const v
 int execve(const char *path, char *const arguments[], char *const variables[]) {
   struct entry entry;
   KEEP_LIBRARY(variables);
-  return with_errno(view(&entry, AT_FDCWD, &path, FOLLOW) ?: SYS(execve, path, arguments, variables));
+  return with_errno(view(&entry, AT_FDCWD, &path, FOLLOW)
+                        ?: SYS(execve, path, arguments, variables));
 }
 
 int execvpe(const char *name, char *const arguments[], char *const variables[]) {
@@ -75,26 +77,27 @@ int fexecve(int fd, char *const arguments[], char *const variables[]) {
 int execv(const char *path, char *const arguments[]) { return execve(path, arguments, environ); }
 int execvp(const char *name, char *const arguments[]) { return execvpe(name, arguments, environ); }
 
-#define LISTED(name, function, variables)                                          \
-  int name(const char *path, const char *first, ...) {                             \
-    va_list rest;                                                                  \
-    size_t count = 1;                                                              \
-    va_start(rest, first);                                                         \
-    while (va_arg(rest, char *)) count++;                                          \
-    va_end(rest);                                                                  \
-    char *arguments[count + 1];                                                    \
-    arguments[0] = (char *)first;                                                  \
-    va_start(rest, first);                                                         \
+#define LISTED(name, function, variables)                                                    \
+  int name(const char *path, const char *first, ...) {                                       \
+    va_list rest;                                                                            \
+    size_t count = 1;                                                                        \
+    va_start(rest, first);                                                                   \
+    while (va_arg(rest, char *)) count++;                                                    \
+    va_end(rest);                                                                            \
+    char *arguments[count + 1];                                                              \
+    arguments[0] = (char *)first;                                                            \
+    va_start(rest, first);                                                                   \
     for (size_t index = 1; index <= count; index++) arguments[index] = va_arg(rest, char *); \
-    int result = function(path, arguments, variables);                             \
-    return va_end(rest), result;                                                   \
+    int result = function(path, arguments, variables);                                       \
+    return va_end(rest), result;                                                             \
   }
 LISTED(execl, execve, environ)
 LISTED(execlp, execvpe, environ)
 LISTED(execle, execve, va_arg(rest, char **))
 
 int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions,
-                const posix_spawnattr_t *options, char *const arguments[], char *const variables[]) {
+                const posix_spawnattr_t *options, char *const arguments[],
+                char *const variables[]) {
   struct entry entry;
   KEEP_LIBRARY(variables);
   return -view(&entry, AT_FDCWD, &path, FOLLOW)
@@ -102,7 +105,8 @@ int posix_spawn(pid_t *pid, const char *path, const posix_spawn_file_actions_t *
 }
 
 int posix_spawnp(pid_t *pid, const char *name, const posix_spawn_file_actions_t *actions,
-                 const posix_spawnattr_t *options, char *const arguments[], char *const variables[]) {
+                 const posix_spawnattr_t *options, char *const arguments[],
+                 char *const variables[]) {
   struct entry entry;
   KEEP_LIBRARY(variables);
   return -view_program(&entry, &name)
@@ -126,7 +130,8 @@ int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t *actions, int fd
     SYS(close, opened);
     path = found;
   }
-  return result < 0 ? -result : NEXT(posix_spawn_file_actions_addopen)(actions, fd, path, flags, mode);
+  return result < 0 ? -result
+                    : NEXT(posix_spawn_file_actions_addopen)(actions, fd, path, flags, mode);
 }
 
 int posix_spawn_file_actions_addchdir_np(posix_spawn_file_actions_t *actions, const char *path) {

@@ -111,7 +111,7 @@ FORWARD(ssize_t, listxattr, FOLLOW, (const char *path, char *out, size_t size), 
 FORWARD(ssize_t, llistxattr, 0, (const char *path, char *out, size_t size), path, out, size)
 FORWARD(ssize_t, getxattr, FOLLOW, (const char *path, const char *name, void *out, size_t size),
         path, name, out, size)
-FORWARD(ssize_t, lgetxattr, 0, (const char *path, const char *name, void *out, size_t size),
-        path, name, out, size)
+FORWARD(ssize_t, lgetxattr, 0, (const char *path, const char *name, void *out, size_t size), path,
+        name, out, size)
 ALIAS(statfs64, statfs);
 ALIAS(statvfs64, statvfs);

@@ -77,7 +77,8 @@ static long move(int from_fd, const char *old, int to_fd, const char *new, unsig
     /* Without us, TMPDIR might have been on the same file system. */
     if (result != -EXDEV || place_of(from.path) != TEMPORARY) return result;
   }
-  if (place_of(to.path) == WRITABLE && (to.origin == REAL ? may_change(&to) : may_create(&to, false)))
+  if (place_of(to.path) == WRITABLE &&
+      (to.origin == REAL ? may_change(&to) : may_create(&to, false)))
     return publish(&from, &to);
   return rename_in_upper(&from, &to);
 }
@@ -106,7 +107,8 @@ static long add_name(int from_fd, const char *old, int to_fd, const char *new, i
   enum reason reason = reason_for(&from) ?: IN_REAL_PLACE;
   bool is_real = stays_real(&from, &to);
   /* A link to the real file would be a way to write to it. */
-  if (!is_real && !(may_change(&from) && place_of(from.path) >= WRITABLE)) TRY(copy_up(&from, true));
+  if (!is_real && !(may_change(&from) && place_of(from.path) >= WRITABLE))
+    TRY(copy_up(&from, true));
   is_real |= place_of(to.path) == WRITABLE && may_create(&to, false);
   TRY(begin_creating(&to, is_real, &target));
   long result = SYS(linkat, AT_FDCWD, on_disk(&from), AT_FDCWD, target, flags & AT_SYMLINK_FOLLOW);

@@ -58,7 +58,8 @@ char *staging_path(char *buffer) {
   struct timespec now;
   char name[96];
   SYS(clock_gettime, CLOCK_MONOTONIC, &now);
-  sprintf(name, "staging/%ld-%ld-%ld", SYS(getpid, 0), now.tv_nsec, __sync_add_and_fetch(&count, 1));
+  sprintf(name, "staging/%ld-%ld-%ld", SYS(getpid, 0), now.tv_nsec,
+          __sync_add_and_fetch(&count, 1));
   return state_path(buffer, name);
 }
 

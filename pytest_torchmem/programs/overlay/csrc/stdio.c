@@ -25,7 +25,8 @@ ALIAS(fopen64, fopen);
 FILE *freopen(const char *path, const char *mode, FILE *stream) {
   char link[32];
   fflush(stream);
-  int fd = with_errno(open_now(path ?: descriptor_link(link, fileno(stream)), flags_of(mode), 0666));
+  int fd =
+      with_errno(open_now(path ?: descriptor_link(link, fileno(stream)), flags_of(mode), 0666));
   if (fd < 0) return NULL;
   /* libc opens it once more, in a mode that cannot truncate it. */
   int flags = SYS(fcntl, fd, F_GETFL);
