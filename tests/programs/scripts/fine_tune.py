@@ -40,7 +40,5 @@ else:
         model = prepare_model_for_kbit_training(model)
         options["optim"] = "paged_adamw_8bit"
     tokens = Dataset.from_dict({"input_ids": [[1, 2] * 64] * 64, "labels": [[1, 2] * 64] * 64})
-    trainer = Trainer(
-        get_peft_model(model, lora), TrainingArguments(**options), train_dataset=tokens
-    )
+    trainer = Trainer(get_peft_model(model, lora), TrainingArguments(**options), train_dataset=tokens)
 trainer.train()
