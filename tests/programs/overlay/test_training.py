@@ -31,7 +31,7 @@ for loaded in (torch.load("out/weights.pt"), load_file("out/weights.safetensors"
     assert loaded["weight"].tolist() == [3.0, 3.0]
 
 config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16, n_positions=8)
-data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 2
 for steps, resume in ((2, False), (4, True)):
     arguments = transformers.TrainingArguments(
         "out/trainer", max_steps=steps, save_steps=1, save_total_limit=2, report_to=[],
@@ -84,7 +84,8 @@ def test_old_checkpoints_survive_and_no_new_one_is_left(tmp_path):
     assert "trainer sees checkpoint-2 checkpoint-4\n" in ran.stdout
     assert "lightning sees epoch=2.ckpt last.ckpt\n" in ran.stdout
     after = snapshot(out)
-    del before["trainer"], after["trainer"]  # config.json came and went, which set its times.
-    assert after == before
+    # A folder's times may differ, as a new config.json is real until the run ends.
+    assert sorted(after) == sorted(before)
+    assert [after[name] for name in OLD] == [before[name] for name in OLD]
     assert "out/lightning/epoch=0.ckpt" in ran.stderr
     assert (tmp_path / "wanted/weights.pt").is_file()
