@@ -1,0 +1,1 @@
+"""Runs a whole, unmodified program on the virtual GPU, for ``torchmem run`` and ``fit``."""

@@ -1,0 +1,125 @@
+"""Loading a checkpoint maps its large tensors, and reads none of them."""
+
+import io
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from pytest_torchmem.programs.host_weights.direct_access import is_deferred, wrap_method
+from pytest_torchmem.programs.host_weights.pages import FilePlace, OpenFile, Pages
+from pytest_torchmem.programs.host_weights.storages import DeferredStorages
+from pytest_torchmem.torch_compat import host_tensors
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
+
+SMALL_FILE = 64 * 2**20
+"""Files of up to this size are read as usual: a dataset may have more than can be kept open."""
+_METHOD_IN_ZIP_HEADER = 8
+
+
+def install(storages: DeferredStorages) -> None:
+    _map_slices(storages)
+    _map_records(storages)
+
+
+def _map_slices(storages: DeferredStorages) -> None:
+    """safetensors and ``torch.load(mmap=True)`` map the whole file, and take slices of that."""
+    files: dict[int, OpenFile] = {}
+    original = UntypedStorage.from_file
+
+    def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
+        if (
+            shared
+            or not os.path.isfile(filename)
+            or not SMALL_FILE < nbytes <= os.path.getsize(filename)
+        ):
+            return original(filename, shared, nbytes)
+        with open(filename, "rb") as stream:
+            file = OpenFile(stream.fileno())
+        pages = Pages(nbytes, FilePlace(file, 0))
+        files[pages.address] = file
+        weakref.finalize(pages, files.pop, pages.address)
+        return hidden(pages.tensor).untyped_storage()
+
+    def get_item(original: Callable[..., Any], storage: UntypedStorage, index: Any) -> Any:
+        if is_deferred(storages, storage):
+            storages.settle_at(storage.data_ptr())
+        elif type(index) is slice and storage.device.type == "cpu":
+            start, stop, step = index.indices(storage.nbytes())
+            file = files.get(storage.data_ptr())
+            if file and step == 1 and start < stop and (start, stop) != (0, storage.nbytes()):
+                place = FilePlace(file, start)
+                if storages.is_worth_deferring(stop - start):
+                    return storages.new_storage(stop - start, place)
+                if stop - start <= storages.limit:
+                    return _read(place, stop - start)
+        return original(storage, index)
+
+    UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[assignment]
+    wrap_method(UntypedStorage, "__getitem__", get_item)
+
+
+def _read(place: FilePlace, size: int) -> UntypedStorage:
+    """To touch a mapping would also read megabytes of the neighbours."""
+    data = bytearray(size)
+    os.preadv(place.file.descriptor, [data], place.offset)
+    return hidden(lambda: torch.frombuffer(data, dtype=torch.uint8).clone()).untyped_storage()
+
+
+def _map_records(storages: DeferredStorages) -> None:
+    started = time.time_ns()
+
+    class MappingReader(host_tensors.EXTENSION.PyTorchFileReader):  # type: ignore[misc, name-defined]
+        """The reader of ``torch.load``."""
+
+        def __init__(self, source: Any) -> None:
+            self._archive = _place_of(source)
+            super().__init__(source)
+
+        def get_storage_from_record(self, name: str, size: int, kind: Any) -> Any:
+            if self._archive and kind is UntypedStorage and storages.is_worth_deferring(size):
+                file, start = self._archive
+                header = start + self.get_record_header_offset(name)
+                place = FilePlace(file, start + self.get_record_offset(name))
+                status = os.fstat(file.descriptor)
+                is_stored = os.pread(file.descriptor, 2, header + _METHOD_IN_ZIP_HEADER) == bytes(2)
+                if is_stored and place.offset + size <= status.st_size:
+                    # The program may write again to a file that it wrote, under our mapping.
+                    if status.st_mtime_ns < started:
+                        return _as_tensor(storages.new_storage(size, place))
+                    if (tensor := _from_holes(storages, place, size)) is not None:
+                        return tensor
+            return super().get_storage_from_record(name, size, kind)
+
+    host_tensors.EXTENSION.PyTorchFileReader = MappingReader
+
+
+def _place_of(source: Any) -> FilePlace | None:
+    """Where the archive starts, if it is in a large file on disk."""
+    stream = getattr(source, "base_stream", source)  # torch.distributed.checkpoint reads a part.
+    if type(stream) is not io.BufferedReader or type(stream.raw) is not io.FileIO:
+        return None
+    if os.fstat(stream.fileno()).st_size <= SMALL_FILE:
+        return None
+    # A descriptor from `dup` would share its position with the stream.
+    with open(f"/proc/self/fd/{stream.fileno()}", "rb") as own:
+        return FilePlace(OpenFile(own.fileno()), stream.tell())
+
+
+def _from_holes(storages: DeferredStorages, place: FilePlace, size: int) -> Tensor | None:
+    """Weights that the program saved are holes in the file, between two blocks of zeros."""
+    descriptor, edge = place.file.descriptor, min(storages.limit, size) // 2
+    last = place.offset + size - edge
+    if os.lseek(descriptor, place.offset + edge, os.SEEK_DATA) < last:
+        return None
+    if any(os.pread(descriptor, edge, at) != bytes(edge) for at in (place.offset, last)):
+        return None
+    return _as_tensor(storages.new_storage(size))
+
+
+def _as_tensor(storage: UntypedStorage) -> Tensor:
+    return hidden(lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))

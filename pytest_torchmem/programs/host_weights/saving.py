@@ -1,0 +1,75 @@
+"""Saving writes zeros for deferred weights, and true values for all else."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from pytest_torchmem.programs.host_weights.history import Geometry
+from pytest_torchmem.programs.host_weights.pages import Pages
+from pytest_torchmem.programs.host_weights.storages import DeferredStorage, DeferredStorages
+from pytest_torchmem.torch_compat import host_tensors
+from pytest_torchmem.virtual_gpu.import_hooks import after_import
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
+
+
+def install(storages: DeferredStorages) -> None:
+    class SkippingWriter(host_tensors.EXTENSION.PyTorchFileWriter):  # type: ignore[misc, name-defined]
+        """The writer of ``torch.save``."""
+
+        def __init__(self, target: Any, *options: Any) -> None:
+            super().__init__(target, *options)
+            self._can_seek = isinstance(target, str)
+
+        def write_record(self, name: str, data: Any, size: int) -> None:
+            if isinstance(data, UntypedStorage) and data.device.type == "cpu":
+                if not _is_left_out(storages, storages.at(data.data_ptr())):
+                    storages.settle_at(data.data_ptr())
+                elif self._can_seek:
+                    self.write_record_metadata(name, size)
+                    return
+                else:
+                    data = hidden(Pages(size).tensor).untyped_storage()
+            super().write_record(name, data, size)
+
+    host_tensors.EXTENSION.PyTorchFileWriter = SkippingWriter
+    after_import("safetensors.torch", partial(_patch_safetensors, storages))
+
+
+def _is_left_out(storages: DeferredStorages, storage: DeferredStorage | None) -> bool:
+    if storage is None or not storage.is_weight:
+        return False
+    if not storage.history.is_blank:
+        storages.report_read()
+    return True
+
+
+def _patch_safetensors(storages: DeferredStorages, module: ModuleType) -> None:
+    """It reads through ``data_ptr()``."""
+
+    def saving(original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def save(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            zeros: dict[DeferredStorage, UntypedStorage] = {}
+
+            def readable(tensor: Any) -> Any:
+                if not isinstance(tensor, Tensor):
+                    return tensor
+                if (storage := storages.of(tensor)) is None or not _is_left_out(storages, storage):
+                    return storages.settle(tensor)
+                # Tensors that share a storage still do, since safetensors refuses those.
+                if storage not in zeros:
+                    zeros[storage] = Pages(storage.history.size).tensor().untyped_storage()
+                _, shape, stride, offset = Geometry.of(tensor)
+                return tensor.new_empty(0).set_(zeros[storage], offset, shape, stride)
+
+            if isinstance(tensors, dict):
+                tensors = {name: hidden(readable, tensor) for name, tensor in tensors.items()}
+            return original(tensors, *args, **kwargs)
+
+        return save
+
+    for name in ("save", "save_file"):
+        setattr(module, name, saving(getattr(module, name)))
