@@ -34,18 +34,11 @@ class DeviceProperties:
 
 
 _library: ctypes.CDLL | None = None
-_properties: DeviceProperties | None = None
 
 
 def load(properties: DeviceProperties) -> None:
-    """Makes the process see virtual GPUs and no real ones. Call it before `import torch`."""
-    global _library, _properties
-    if _properties == properties:
-        return
-    if _properties is not None:
-        raise MeasurementError(
-            f"This process already has a virtual GPU ({_properties.name}), and cannot change it."
-        )
+    """Makes the process see virtual GPUs and no real ones. Call it once, before `import torch`."""
+    global _library
     if not 1 <= properties.count <= MAX_DEVICES:
         raise MeasurementError(
             f"A process can have 1 to {MAX_DEVICES} virtual GPUs, not {properties.count}."
@@ -72,16 +65,12 @@ def load(properties: DeviceProperties) -> None:
         properties.multiprocessors,
         properties.count,
     )
-    _library, _properties = library, properties
+    _library = library
     _set_environment(folder)
 
 
 def _set_environment(folder: Path) -> None:
     os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    # Inductor's workers are new processes, which would open the real driver.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Every kernel takes the same time here, so a real GPU must not reuse what autotuning chose.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder.parent / "inductor"))
     # Our NVRTC compiles nothing, and a later run on a real GPU must not find its output on disk.
     os.environ["USE_PYTORCH_KERNEL_CACHE"] = "0"
     # A value from outside chooses among real GPUs. One set since then chooses among virtual ones.
