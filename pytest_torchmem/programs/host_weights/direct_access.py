@@ -16,6 +16,7 @@ from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.device_bytes import storage_address
+from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import tensors_in
 
 _TENSOR_READERS = ("numpy", "tolist", "apply_", "map_", "map2_")
@@ -51,6 +52,7 @@ def interceptors(storages: DeferredStorages) -> dict[Callable[..., Any], Interce
     sparse = (getattr(torch, f"sparse_{name}_tensor") for name in _SPARSE_FORMATS)
     return {
         **dict.fromkeys(host_tensors.TO_DLPACK, partial(_export, storages)),
+        torch.asarray: partial(_as_array, storages),
         **dict.fromkeys(sparse, partial(_settling, storages)),
     }
 
@@ -63,6 +65,20 @@ def _settling(
             if isinstance(value, Tensor):
                 storages.settle(value)
     return original(*args, **kwargs)
+
+
+def _as_array(
+    storages: DeferredStorages, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """torch reads a storage's first byte, to see if it is nested. safetensors passes storages."""
+    is_bytes = len(args) == 1 and kwargs.get("dtype") is torch.uint8
+    if is_bytes and isinstance(args[0], UntypedStorage) and is_deferred(storages, args[0]):
+        return original(as_bytes(args[0]), **kwargs)
+    return original(*args, **kwargs)
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return hidden(lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
 
 
 def _export(

@@ -2,10 +2,8 @@
 
 import ctypes
 import math
-import mmap
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +12,9 @@ from torch import Tensor, nn
 from pytest_torchmem.programs.host_weights.builtin_functions import Interceptor
 from pytest_torchmem.programs.host_weights.deferral import is_ordinary
 from pytest_torchmem.programs.host_weights.kernels import to_meta
-from pytest_torchmem.programs.host_weights.pages import is_touched
+from pytest_torchmem.programs.host_weights.pages import was_never_written
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
-from pytest_torchmem.torch_compat.cuda_kernels import owns_its_memory
 from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
@@ -125,13 +122,14 @@ class Factories:
         return original(*args, **kwargs)
 
     def _mark_weight(self, data: Tensor) -> None:
-        if not is_ordinary(data) or not owns_its_memory(data) and not host_tensors.has_key(data):
+        if not is_ordinary(data):
             return
         storage = self._storages.of(data)
         if (
             storage is None
             and data.nbytes > self._storages.limit
-            and _was_never_written(data)
+            and data.is_contiguous()
+            and was_never_written(data.data_ptr(), data.nbytes)  # As after `torch.Tensor(m, n)`.
             and not self._stays_ordinary(data.nbytes, True)
         ):
             storage = self._storages.adopt(data)
@@ -153,11 +151,3 @@ def _is_for_host(kwargs: dict[str, Any], default: str) -> bool:
 def _normal(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     named = dict(zip(("mean", "std"), args, strict=False)) | kwargs
     tensor.normal_(named["mean"], named["std"], generator=kwargs.get("generator"))
-
-
-def _was_never_written(tensor: Tensor) -> bool:
-    """As after ``torch.Tensor(m, n)``. malloc has touched the pages at its ends."""
-    if is_touched(tensor.data_ptr() + mmap.PAGESIZE, tensor.nbytes - 2 * mmap.PAGESIZE):
-        return False
-    # A page that was swapped out looks untouched.
-    return "VmSwap: 0 kB" in " ".join(Path("/proc/self/status").read_text().split())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from pytest_torchmem.programs.host_weights.direct_access import is_deferred, wrap_method
+from pytest_torchmem.programs.host_weights.direct_access import as_bytes, is_deferred, wrap_method
 from pytest_torchmem.programs.host_weights.pages import FilePlace, OpenFile, Pages
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
@@ -90,7 +90,7 @@ def _map_records(storages: DeferredStorages) -> None:
                 if is_stored and place.offset + size <= status.st_size:
                     # The program may write again to a file that it wrote, under our mapping.
                     if status.st_mtime_ns < started:
-                        return _as_tensor(storages.new_storage(size, place))
+                        return as_bytes(storages.new_storage(size, place))
                     if (tensor := _from_holes(storages, place, size)) is not None:
                         return tensor
             return super().get_storage_from_record(name, size, kind)
@@ -112,14 +112,13 @@ def _place_of(source: Any) -> FilePlace | None:
 
 def _from_holes(storages: DeferredStorages, place: FilePlace, size: int) -> Tensor | None:
     """Weights that the program saved are holes in the file, between two blocks of zeros."""
-    descriptor, edge = place.file.descriptor, min(storages.limit, size) // 2
-    last = place.offset + size - edge
-    if os.lseek(descriptor, place.offset + edge, os.SEEK_DATA) < last:
+    descriptor, end = place.file.descriptor, place.offset + size
+    hole = os.lseek(descriptor, place.offset, os.SEEK_HOLE)
+    if hole >= end:
         return None
-    if any(os.pread(descriptor, edge, at) != bytes(edge) for at in (place.offset, last)):
-        return None
-    return _as_tensor(storages.new_storage(size))
-
-
-def _as_tensor(storage: UntypedStorage) -> Tensor:
-    return hidden(lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+    # The archive's directory follows, so there is data.
+    after = min(os.lseek(descriptor, hole, os.SEEK_DATA), end)
+    for start, length in ((place.offset, hole - place.offset), (after, end - after)):
+        if length > storages.limit or os.pread(descriptor, length, start) != bytes(length):
+            return None
+    return as_bytes(storages.new_storage(size))

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ _process.mmap.argtypes = (*_SPAN, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctyp
 _process.munmap.argtypes = _SPAN
 _process.madvise.argtypes = (*_SPAN, ctypes.c_int)
 _process.mincore.argtypes = (*_SPAN, ctypes.c_char_p)
+_of_files: "weakref.WeakValueDictionary[int, Pages]" = weakref.WeakValueDictionary()
 
 
 class OpenFile:
@@ -43,6 +45,8 @@ class Pages:
         self._length = lead + size
         self._start = _map(None, self._length, place and place._replace(offset=place.offset - lead))
         self.address = self._start + lead
+        if place:
+            _of_files[self.address] = self
         weakref.finalize(self, _process.munmap, self._start, self._length).atexit = False
 
     def tensor(self, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -67,6 +71,19 @@ def is_touched(address: int, size: int) -> bool:
     lead = address % mmap.PAGESIZE
     resident = ctypes.create_string_buffer(-(-(lead + size) // mmap.PAGESIZE))
     return bool(_process.mincore(address - lead, lead + size, resident)) or 1 in resident.raw
+
+
+def was_never_written(address: int, size: int) -> bool:
+    """Whether memory from malloc holds only zeros. malloc has touched the pages at its ends."""
+    edge = 2 * mmap.PAGESIZE
+    if size <= 2 * edge or address in _of_files:
+        return False
+    if is_touched(address + edge, size - 2 * edge):
+        return False
+    if any(ctypes.string_at(at, edge) != bytes(edge) for at in (address, address + size - edge)):
+        return False
+    # A page that was swapped out looks untouched.
+    return "VmSwap: 0 kB" in " ".join(Path("/proc/self/status").read_text().split())
 
 
 def _map(at: int | None, size: int, place: FilePlace | None) -> int:
