@@ -28,11 +28,12 @@ from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import override_kernels
 
 
-def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) -> None:
+def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) -> Callable[[], None]:
     """From now on, and on every thread, for tensors of more than ``limit`` bytes.
 
     Call it right after the virtual GPU has set torch up. ``on_made_up_read`` gets the innermost
-    line of user code whenever zeros are read in place of true values.
+    line of user code whenever zeros are read in place of true values. A read through
+    ``data_ptr()`` only shows when its tensor is next used or freed, or when the result is called.
     """
 
     def report_read() -> None:
@@ -48,3 +49,4 @@ def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) ->
     override_kernels("CUDA", {transfers.COPY: transfers.CopyFromGpu(storages)})
     for part in (direct_access, initializers, loading, saving):
         part.install(storages)
+    return storages.check_all

@@ -53,6 +53,8 @@ def interceptors(storages: DeferredStorages) -> dict[Callable[..., Any], Interce
     return {
         **dict.fromkeys(host_tensors.TO_DLPACK, partial(_export, storages)),
         torch.asarray: partial(_as_array, storages),
+        # Its kernel is above our key, and reads the tensor itself.
+        torch.max_pool1d: partial(_settling, storages),
         **dict.fromkeys(sparse, partial(_settling, storages)),
     }
 

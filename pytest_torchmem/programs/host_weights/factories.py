@@ -16,19 +16,25 @@ from pytest_torchmem.programs.host_weights.pages import was_never_written
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.modes import without_torch_function
+from pytest_torchmem.virtual_gpu.values.device_bytes import is_dense
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 # A program's first large tensors are ordinary ones, so a small program draws the same random
 # numbers as without us, and its DataLoader's workers share its data. Layers start as `empty`.
 EMPTY_ALLOWANCE = 64 * 2**20
 FILLED_ALLOWANCE = 512 * 2**20
+MIDDLING_ALLOWANCE = 256 * 2**20
+"""After so many bytes of parameters that are just under the limit, those are deferred too."""
+_LOWERING = 16
 _WIDEST = torch.float64.itemsize
 _Fill = Callable[[Tensor, tuple[Any, ...], dict[str, Any]], object]
 _FILLS: dict[str, _Fill | None] = {
     "empty": None,
     "zeros": lambda tensor, args, kwargs: None,
     "ones": lambda tensor, args, kwargs: tensor.fill_(1),
-    "full": lambda tensor, args, kwargs: tensor.fill_(kwargs.get("fill_value", args[-1])),
+    "full": lambda tensor, args, kwargs: tensor.fill_(
+        args[1] if args[1:] else kwargs["fill_value"]
+    ),
     "rand": lambda tensor, args, kwargs: tensor.uniform_(generator=kwargs.get("generator")),
     "randn": lambda tensor, args, kwargs: tensor.normal_(generator=kwargs.get("generator")),
 }
@@ -40,6 +46,7 @@ class Factories:
     def __init__(self, storages: DeferredStorages) -> None:
         self._storages = storages
         self._left = {True: EMPTY_ALLOWANCE, False: FILLED_ALLOWANCE}
+        self._middling = 0
 
     def interceptors(self) -> dict[Callable[..., Any], Interceptor]:
         found: dict[Callable[..., Any], Interceptor] = {
@@ -66,6 +73,7 @@ class Factories:
             size = size[0]
         if (
             isinstance(size, tuple | list)
+            and size
             and all(type(length) is int for length in size)
             and math.prod(size) * _WIDEST > self._storages.limit
             and _is_for_host(kwargs, host_tensors.default_device_type())
@@ -99,7 +107,9 @@ class Factories:
         like = hidden(partial(original, *meta_args, **on_meta | {"device": "meta"}))
         if not like.is_floating_point() or self._stays_ordinary(like.nbytes, fill is None):
             tensor = original(*args, **kwargs)
-            if fill is None and tensor.is_contiguous():  # So that `_mark_weight` does not count it again.
+            if (
+                fill is None and tensor.is_contiguous()
+            ):  # So that `_mark_weight` does not count it again.
                 ctypes.memset(tensor.data_ptr() + tensor.nbytes // 2, 0, 1)
             return tensor
         tensor = self._storages.new_tensor(like, pinned=bool(kwargs.get("pin_memory")))
@@ -117,9 +127,21 @@ class Factories:
         """Learns which storages are weights."""
         if len(args) > 1 and type(data := args[1]) in (Tensor, nn.Parameter):
             with without_torch_function():
-                if data.is_cpu and isinstance(args[0], type) and issubclass(args[0], nn.Parameter):
+                if (
+                    isinstance(args[0], type)
+                    and issubclass(args[0], nn.Parameter)
+                    and is_dense(data)
+                ):
+                    self._count_if_middling(data.nbytes)
                     self._mark_weight(data)
         return original(*args, **kwargs)
+
+    def _count_if_middling(self, size: int) -> None:
+        lower = self._storages.gpu_limit // _LOWERING
+        if lower < size <= self._storages.gpu_limit:
+            self._middling += size
+            if self._middling > MIDDLING_ALLOWANCE:
+                self._storages.limit = lower
 
     def _mark_weight(self, data: Tensor) -> None:
         if not is_ordinary(data):

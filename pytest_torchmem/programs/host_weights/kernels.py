@@ -44,6 +44,10 @@ class HostKernel:
             arguments = with_number_tensors(self.operator, arguments)
         return self.operator.schema.operator(**arguments)
 
+    def run_below(self, keys: object, arguments: NamedArguments) -> Any:
+        """Runs torch's own kernel, which must not read a deferred tensor."""
+        return host_tensors.below_key(self.operator.schema.operator, keys, arguments)
+
 
 HostHandler: TypeAlias = Callable[[HostKernel, object, NamedArguments], Any]
 
@@ -112,14 +116,14 @@ def _broadcast(shapes: list[torch.Size]) -> list[int] | None:
 
 def allocate(kernel: HostKernel, keys: object, arguments: NamedArguments) -> Any:
     """For ``empty_like`` and its kin, by which ``zeros_like``, ``new_ones`` and others start."""
-    schema, storages = kernel.operator.schema, kernel.storages
+    storages = kernel.storages
     if (arguments.get("device") or arguments["self"].device).type == "cpu":
         on_meta = map_arguments(to_meta, arguments) | {"device": "meta", "pin_memory": None}
         if arguments.get("layout") in (None, torch.strided):
             like = hidden(partial(kernel.run, **on_meta))
             if storages.is_worth_deferring(like.nbytes):
                 return storages.new_tensor(like, pinned=bool(arguments.get("pin_memory")))
-    return host_tensors.below_key(schema.operator, keys, arguments)
+    return kernel.run_below(keys, arguments)
 
 
 def concatenate(kernel: HostKernel, keys: object, arguments: NamedArguments) -> Any:
@@ -129,13 +133,12 @@ def concatenate(kernel: HostKernel, keys: object, arguments: NamedArguments) -> 
         sum(t.nbytes for t in tensors)
     ):
         on_meta = map_arguments(to_meta, arguments)
-        if (out := on_meta.pop("out", None)) is not None:
-            out = arguments["out"]
+        on_meta.pop("out", None)
         try:
             like = hidden(partial(torch.cat, **on_meta))
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return compute(kernel, keys, arguments)  # For the CPU's own error.
-        result = storages.new_tensor(like) if out is None else out
+        result = arguments["out"] if "out" in arguments else storages.new_tensor(like)
         if (result.shape, result.dtype) == (like.shape, like.dtype) and defer(
             storages, torch.cat, arguments | {"out": result}, "out", overwrites=True, is_copy=True
         ):

@@ -5,6 +5,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from pytest_torchmem.programs.host_weights.direct_access import as_bytes, is_def
 from pytest_torchmem.programs.host_weights.pages import FilePlace, OpenFile, Pages
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
+from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 SMALL_FILE = 64 * 2**20
@@ -24,6 +26,7 @@ _METHOD_IN_ZIP_HEADER = 8
 def install(storages: DeferredStorages) -> None:
     _map_slices(storages)
     _map_records(storages)
+    after_import("safetensors", _load_through_host)
 
 
 def _map_slices(storages: DeferredStorages) -> None:
@@ -68,6 +71,42 @@ def _read(place: FilePlace, size: int) -> UntypedStorage:
     data = bytearray(size)
     os.preadv(place.file.descriptor, [data], place.offset)
     return hidden(lambda: torch.frombuffer(data, dtype=torch.uint8).clone()).untyped_storage()
+
+
+def _load_through_host(module: ModuleType) -> None:
+    """For a GPU, or when told to, safetensors itself reads each tensor from the file."""
+    original = module.safe_open
+
+    class MappingSafeOpen:
+        """Takes the place of ``safe_open``."""
+
+        def __init__(self, filename: Any, framework: str, device: Any = "cpu", **options: Any):
+            is_torch = framework in ("pt", "torch", "pytorch")
+            if is_torch and options.get("backend") == "pread":
+                del options["backend"]
+            self._file = self._on_host = original(filename, framework, device, **options)
+            self._device = device
+            if is_torch and device not in ("cpu", None):
+                self._on_host = original(filename, framework, "cpu", **options)
+
+        def __enter__(self) -> "MappingSafeOpen":
+            return self
+
+        def __exit__(self, *error: object) -> None:
+            self._file.__exit__(*error)
+            self._on_host.__exit__(*error)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._file, name)
+
+        def get_tensor(self, name: str) -> Any:
+            tensor = self._on_host.get_tensor(name)
+            return tensor if self._on_host is self._file else tensor.to(self._device)
+
+        def get_tensors(self) -> dict[str, Any]:
+            return {name: self.get_tensor(name) for name in self._file.offset_keys()}
+
+    vars(module)["safe_open"] = MappingSafeOpen
 
 
 def _map_records(storages: DeferredStorages) -> None:

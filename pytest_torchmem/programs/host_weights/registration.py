@@ -39,7 +39,7 @@ _PASS_ON = re.compile(
     r"|clone|_to_copy|copy|_?stack|repeat|constant_pad_nd|(_chunk_cat|split_with_sizes_copy)"
     r"|(zeros|ones|full|rand|randn)_like|new_(zeros|ones|full)|_foreach_(copy|zero)_)(\.\w+)?"
 )
-_SPARSE = re.compile(r"aten::\w*(mm|mv|add|sub|mul|mask|with_dims_and_tensors|solve)_?(\.\w+)?")
+_SPARSE = re.compile(r"aten::\w*(mm|mv|add|sub|mul|mask|with_dims_and_tensors|solve)\w*(\.\w+)?")
 
 
 def register_kernels(storages: DeferredStorages) -> None:
@@ -59,9 +59,9 @@ def register_kernels(storages: DeferredStorages) -> None:
             handlers[name] = kernels.compute
         elif len(schema_of(name).written) == 1:
             handlers[name] = kernels.write
-        elif name in on_cpu and name not in structured:
+        elif name not in structured:
             handlers[name] = kernels.compute
-        # The composite kernel of any other allocates the result, and calls a variant that writes.
+        # A structured operator's composite kernel allocates the result, and calls its `out` variant.
     host_tensors.skip_key(on_cpu.intersection(skipped))
     ours = {name: HostKernel(storages, name, handler) for name, handler in handlers.items()}
     override_kernels(host_tensors.KEY, ours)

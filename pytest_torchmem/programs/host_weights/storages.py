@@ -39,7 +39,9 @@ class DeferredStorages:
     """The state that all parts share. Hold `lock` from finding a storage to changing it."""
 
     def __init__(self, limit: int, report_read: Callable[[], None]) -> None:
-        self.limit, self.report_read = limit, report_read
+        self.gpu_limit, self.report_read = limit, report_read
+        self.limit = limit
+        """Larger tensors are deferred. It is lowered for a model of very many smaller ones."""
         self.before_first: Callable[[], None] | None = None
         """Registers the kernels, which a program without large tensors is spared."""
         self.exported: set[int] = set()

@@ -16,6 +16,7 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.notes import Note
+from pytest_torchmem.programs import host_weights
 from pytest_torchmem.programs.inside.cycle_collector import CollectorWatch
 from pytest_torchmem.programs.inside.device import ProgramCuda
 from pytest_torchmem.programs.inside.kernel_watch import KernelWatch
@@ -60,6 +61,8 @@ class Follower:
         self._device.values = values
         values.on_made_up_read = self._device.on_made_up_read
         values.after_kernel = self._kernels.after_kernel
+        limit = self._settings.value_limit
+        self._report_unseen_reads = host_weights.install(limit, self._device.on_made_up_read)
         library.start_overdraft(self._usable)
         take_over_history()
         self._steps.install()
@@ -108,6 +111,7 @@ class Follower:
         if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return
         try:
+            self._report_unseen_reads()
             self._recorder.finish()
             installed_device().values.after_kernel = None
             steps = self._steps.count
