@@ -35,6 +35,10 @@ EXTENSION: Any = _C
 """The module in which ``torch.load`` and ``torch.save`` look up their reader and writer."""
 
 
+def host_storage(size: int) -> UntypedStorage:
+    return UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]
+
+
 def _words(address: int, count: int) -> list[int]:
     return list((ctypes.c_uint64 * count).from_address(address))
 
@@ -52,7 +56,7 @@ def _key_set_offset() -> int:
 @cache
 def _memory_fields() -> tuple[int, int]:
     """The offset and the length of a ``StorageImpl``'s pointer, deleter, device and size."""
-    probe = UntypedStorage(_PROBE_BYTES, device="cpu")
+    probe = host_storage(_PROBE_BYTES)
     words = _words(probe._cdata, 10)
     first, last = words.index(probe.data_ptr()), words.index(_PROBE_BYTES)
     return first * _WORD, (last + 1 - first) * _WORD

@@ -30,8 +30,8 @@ def _deferring(
     @wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
-            arguments = {"generator": None, **signature(original).bind(*args, **kwargs).arguments}
-            tensor: Tensor = arguments["tensor"]
+            arguments: dict[str, Any] = {"generator": None, **signature(original).bind(*args, **kwargs).arguments}
+            tensor = arguments["tensor"]
             if isinstance(tensor, Tensor) and host_tensors.has_key(tensor):
                 hidden(_try_one_element, original, arguments)
                 if defer(storages, original, arguments, "tensor", overwrites=True):

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from pytest_torchmem.programs.host_weights.direct_access import as_bytes, is_deferred, wrap_method
 from pytest_torchmem.programs.host_weights.pages import FilePlace, OpenFile, Pages
+from pytest_torchmem.programs.host_weights.saving import LEFT_OUT
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
@@ -62,7 +63,7 @@ def _map_slices(storages: DeferredStorages) -> None:
                     return _read(place, stop - start)
         return original(storage, index)
 
-    UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[assignment]
+    UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[method-assign]
     wrap_method(UntypedStorage, "__getitem__", get_item)
 
 
@@ -112,7 +113,7 @@ def _load_through_host(module: ModuleType) -> None:
 def _map_records(storages: DeferredStorages) -> None:
     started = time.time_ns()
 
-    class MappingReader(host_tensors.EXTENSION.PyTorchFileReader):  # type: ignore[misc, name-defined]
+    class MappingReader(host_tensors.EXTENSION.PyTorchFileReader):  # type: ignore[misc]
         """The reader of ``torch.load``."""
 
         def __init__(self, source: Any) -> None:
@@ -120,6 +121,8 @@ def _map_records(storages: DeferredStorages) -> None:
             super().__init__(source)
 
         def get_storage_from_record(self, name: str, size: int, kind: Any) -> Any:
+            if self.has_record(name + LEFT_OUT):
+                return as_bytes(storages.new_storage(size))
             if self._archive and kind is UntypedStorage and storages.is_worth_deferring(size):
                 file, start = self._archive
                 header = start + self.get_record_header_offset(name)

@@ -61,7 +61,7 @@ def register_kernels(storages: DeferredStorages) -> None:
             handlers[name] = kernels.write
         elif name not in structured:
             handlers[name] = kernels.compute
-        # A structured operator's composite kernel allocates the result, and calls its `out` variant.
+        # Any other has a composite kernel, which allocates the result and calls the `out` variant.
     host_tensors.skip_key(on_cpu.intersection(skipped))
     ours = {name: HostKernel(storages, name, handler) for name, handler in handlers.items()}
     override_kernels(host_tensors.KEY, ours)

@@ -1,5 +1,7 @@
 """Saving writes zeros for deferred weights, and true values for all else."""
 
+import io
+import os
 from collections.abc import Callable
 from functools import partial, wraps
 from types import ModuleType
@@ -15,27 +17,45 @@ from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 
+LEFT_OUT = ".left-out"
+"""Ends the name of an empty record that stands for zeros. Only our reader understands it."""
+STREAMED_ZEROS = 256 * 2**20
+"""A stream cannot have holes, and may be in memory, as Lightning's is. It gets only so many."""
+
+
 def install(storages: DeferredStorages) -> None:
-    class SkippingWriter(host_tensors.EXTENSION.PyTorchFileWriter):  # type: ignore[misc, name-defined]
+    streamed = 0
+
+    class SkippingWriter(host_tensors.EXTENSION.PyTorchFileWriter):  # type: ignore[misc]
         """The writer of ``torch.save``."""
 
         def __init__(self, target: Any, *options: Any) -> None:
+            self._can_have_holes = isinstance(target, str) or _is_end_of_file(target)
             super().__init__(target, *options)
-            self._can_seek = isinstance(target, str)
 
         def write_record(self, name: str, data: Any, size: int) -> None:
+            nonlocal streamed
             if isinstance(data, UntypedStorage) and data.device.type == "cpu":
                 if not _is_left_out(storages, storages.at(data.data_ptr())):
                     storages.settle_at(data.data_ptr())
-                elif self._can_seek:
+                elif self._can_have_holes:
                     self.write_record_metadata(name, size)
                     return
+                elif (streamed := streamed + size) > STREAMED_ZEROS:
+                    name, data, size = name + LEFT_OUT, b"", 0
                 else:
                     data = hidden(Pages(size).tensor).untyped_storage()
             super().write_record(name, data, size)
 
     host_tensors.EXTENSION.PyTorchFileWriter = SkippingWriter
     after_import("safetensors.torch", partial(_patch_safetensors, storages))
+
+
+def _is_end_of_file(stream: Any) -> bool:
+    if type(stream) is not io.BufferedWriter or type(stream.raw) is not io.FileIO:
+        return False
+    is_seekable = stream.seekable() and stream.mode in ("wb", "xb")
+    return is_seekable and os.fstat(stream.fileno()).st_size <= stream.tell()
 
 
 def _is_left_out(storages: DeferredStorages, storage: DeferredStorage | None) -> bool:

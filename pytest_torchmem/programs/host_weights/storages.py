@@ -60,7 +60,7 @@ class DeferredStorages:
         return size > self.limit and get_worker_info() is None
 
     def new_storage(self, size: int, place: FilePlace | None = None) -> UntypedStorage:
-        storage = UntypedStorage(0, device="cpu")
+        storage = host_tensors.host_storage(0)
         self._give_pages(storage, size, place, pinned=False)
         return storage
 
@@ -68,7 +68,7 @@ class DeferredStorages:
         """Zeros, with the shape and the strides of a tensor on the meta device."""
 
         def make() -> Tensor:
-            storage = UntypedStorage(0, device="cpu")
+            storage = host_tensors.host_storage(0)
             self._give_pages(storage, like.untyped_storage().nbytes(), None, pinned=pinned)
             empty = torch.empty(0, dtype=like.dtype, device="cpu")
             return empty.set_(storage, 0, like.shape, like.stride())

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import json
 import os
 import re
@@ -44,6 +45,9 @@ def there_and_back():
     torch.save(model.state_dict(), "saved.pt")
     model.cpu().float().load_state_dict(torch.load("saved.pt"))
     os.remove("saved.pt")
+    in_memory = io.BytesIO()  # As Lightning saves.
+    torch.save(model.state_dict(), in_memory)
+    model.load_state_dict(torch.load(io.BytesIO(in_memory.getbuffer())))
     for parameter in model.bfloat16().parameters():
         parameter.data = parameter.data.pin_memory()
     return model.cuda()

@@ -44,6 +44,7 @@ def test_a_read_through_a_pointer_is_reported(results):
     [
         ("costly", "total = too_costly[0].abs().sum()"),
         ("saved", 'torch.save(nn.Linear(*SHAPE).weight, "weights.pt")'),
+        ("streamed", "torch.save(nn.Linear(*SHAPE).weight, file)"),
     ],
 )
 def test_zeros_in_place_of_weights_are_reported_with_their_line(results, name, line):

@@ -281,6 +281,9 @@ def made_up_reads(reads, check):
     note("costly", total == 0)
     torch.save(nn.Linear(*SHAPE).weight, "weights.pt")
     note("saved", not torch.load("weights.pt").any())
+    with open("weights.pt", "wb") as file:
+        torch.save(nn.Linear(*SHAPE).weight, file)
+    note("streamed", not torch.load("weights.pt").any())
     return found
 
 
