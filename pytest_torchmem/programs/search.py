@@ -66,8 +66,9 @@ class Search:
         if failing:
             # Our own jump may have gone beyond the data set, or the model's longest sequence.
             guess = self._guess() or failing
-            is_hopeless = guess >= failing and len(self.failed) > 1
-            if failing == fitting + 1 or is_hopeless or len(self.failed) >= _MOST_FAILURES:
+            failures = sum(number > fitting for number in self.failed)
+            is_hopeless = failures >= (2 if guess >= failing else _MOST_FAILURES)
+            if failing == fitting + 1 or is_hopeless:
                 return SearchEnd.PROGRAM_FAILED
             return max(guess if guess < failing else isqrt(fitting * failing), fitting + 1)
         if too_large is None:
@@ -84,8 +85,8 @@ class Search:
         """The largest number that will fit."""
         fitting, too_large = self.fitting, self.too_large
         predicted = next(reversed(self.verdicts.values())).growth.largest_number
-        if predicted is not None and fitting <= predicted < (too_large or LARGEST):
-            return predicted
+        if predicted is not None:
+            return max(predicted, fitting)
         if too_large:
             return self._crossing([fitting, too_large], lambda one: one.needed)
         if len(last := sorted(self.verdicts)[-2:]) < 2 or self.flat_from < fitting:
