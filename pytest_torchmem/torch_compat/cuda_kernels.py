@@ -5,6 +5,7 @@ that it makes holds a reference for good, and autograd then stops accumulating i
 """
 
 import ctypes
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -20,7 +21,7 @@ from pytest_torchmem.torch_compat.modes import without_dispatch_modes
 
 _C: Any = torch._C
 _Result = TypeVar("_Result")
-_CPU = torch.device("cpu")
+_ADDRESS_SPACE = (ctypes.c_char * (sys.maxsize // 2)).from_address(1)
 _ONLY_BACKENDS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _ABOVE_BACKENDS = _C._dispatch_keyset_full_after(_C.DispatchKey.PythonTLSSnapshot)
 for _key in ("BackendSelect", "Conjugate", "Negative", "ZeroTensor"):
@@ -154,8 +155,9 @@ def owns_its_memory(tensor: Tensor) -> bool:
 
 def host_memory(address: int, size: int, dtype: torch.dtype) -> Tensor:
     """A flat CPU tensor over memory that it does not own."""
-    storage = _C._construct_storage_from_data_pointer(address, _CPU, size)
-    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage)
+    # Not by `set_`, which under `torchmem run` has a kernel in Python.
+    count, offset = size // dtype.itemsize, address - ctypes.addressof(_ADDRESS_SPACE)
+    return torch.frombuffer(_ADDRESS_SPACE, dtype=dtype, count=count, offset=offset)
 
 
 def view_like(flat: Tensor, tensor: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ TRUNC_NORMAL = "_no_grad_trunc_normal_"
 INDUCTOR_GRAPH = ("torch._inductor.output_code", "CompiledFxGraph")
 EXTENSION: Any = _C
 """The module in which ``torch.load`` and ``torch.save`` look up their reader and writer."""
+has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 
 
 def host_storage(size: int) -> UntypedStorage:
@@ -97,7 +98,7 @@ def is_only_view(tensor: Tensor) -> bool:
 def is_plain_call() -> bool:
     """Whether no mode, transform or tracer would see an operator now, and none is running."""
     return not (
-        _C._is_torch_function_mode_enabled()
+        has_function_mode()
         or _C._len_torch_dispatch_stack()
         or _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.ADInplaceOrView)
         or _C._functorch.peek_interpreter_stack()

@@ -62,9 +62,9 @@ def interceptors(storages: DeferredStorages) -> dict[Callable[..., Any], Interce
 def _settling(
     storages: DeferredStorages, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    with without_torch_function():
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Tensor):
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and host_tensors.has_key(value):
+            with without_torch_function():
                 storages.settle(value)
     return original(*args, **kwargs)
 

@@ -26,6 +26,7 @@ FILLED_ALLOWANCE = 512 * 2**20
 MIDDLING_ALLOWANCE = 256 * 2**20
 """After so many bytes of parameters that are just under the limit, those are deferred too."""
 _LOWERING = 16
+_SEQUENCES = (tuple, list)
 _WIDEST = torch.float64.itemsize
 _Fill = Callable[[Tensor, tuple[Any, ...], dict[str, Any]], object]
 _FILLS: dict[str, _Fill | None] = {
@@ -69,12 +70,11 @@ class Factories:
         **kwargs: Any,
     ) -> Tensor:
         size = kwargs.get("size") or from_size(args)
-        if type(size) is tuple and size and isinstance(size[0], tuple | list):
+        if type(size) is tuple and size and isinstance(size[0], _SEQUENCES):
             size = size[0]
         if (
-            isinstance(size, tuple | list)
-            and size
-            and all(type(length) is int for length in size)
+            isinstance(size, _SEQUENCES)
+            and set(map(type, size)) == {int}
             and math.prod(size) * _WIDEST > self._storages.limit
             and _is_for_host(kwargs, host_tensors.default_device_type())
         ):
@@ -87,10 +87,11 @@ class Factories:
         if (
             args
             and type(model := args[0]) in (Tensor, nn.Parameter)
-            and host_tensors.is_plain_call()
-            and _is_for_host(kwargs, model.device.type)
-            and (model.layout is torch.strided and not model.is_nested and not model.is_quantized)
+            and not host_tensors.has_function_mode()  # It would see our questions.
+            and is_dense(model)
             and model.numel() * _WIDEST > self._storages.limit
+            and _is_for_host(kwargs, model.device.type)
+            and not model.is_quantized
         ):
             return self._make_large(fill, original, (to_meta(model), *args[1:]), args, kwargs)
         return original(*args, **kwargs)
