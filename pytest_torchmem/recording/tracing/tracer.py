@@ -94,10 +94,14 @@ class Tracer:
         # Python drops a trace function that raises, as ours does on Ctrl-C.
         if current is self._trace_function or current is None:
             sys.settrace(self.previous)
+        callee = None
         for frame in running_frames(sys._getframe(1)):
             if isinstance(local := frame.f_trace, _FrameTracer) and local.tracer is self:
                 frame.f_trace, frame.f_trace_lines = local.previous, local.previous_lines
-                drop_snapshot(frame)
+                # After a trace call, Python writes the snapshot back to the frame's variables.
+                if callee is not _FrameTracer.__call__.__code__:
+                    drop_snapshot(frame)
+            callee = frame.f_code
         return current is self._trace_function
 
     def fail(self, error: Exception) -> None:
