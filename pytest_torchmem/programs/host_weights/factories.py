@@ -105,7 +105,12 @@ class Factories:
         kwargs: dict[str, Any],
     ) -> Tensor:
         on_meta = {name: kwargs[name] for name in kwargs.keys() - {"pin_memory", "generator"}}
-        like = hidden(partial(original, *meta_args, **on_meta | {"device": "meta"}))
+        try:
+            like = hidden(partial(original, *meta_args, **on_meta | {"device": "meta"}))
+        except (RuntimeError, TypeError):
+            like = None
+        if like is None:
+            return original(*args, **kwargs)  # For torch's own error.
         if not like.is_floating_point() or self._stays_ordinary(like.nbytes, fill is None):
             tensor = original(*args, **kwargs)
             if (

@@ -30,7 +30,10 @@ def _deferring(
     @wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
-            arguments: dict[str, Any] = {"generator": None, **signature(original).bind(*args, **kwargs).arguments}
+            arguments: dict[str, Any] = {
+                "generator": None,
+                **signature(original).bind(*args, **kwargs).arguments,
+            }
             tensor = arguments["tensor"]
             if isinstance(tensor, Tensor) and host_tensors.has_key(tensor):
                 hidden(_try_one_element, original, arguments)

@@ -16,7 +16,6 @@ from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
-
 LEFT_OUT = ".left-out"
 """Ends the name of an empty record that stands for zeros. Only our reader understands it."""
 STREAMED_ZEROS = 256 * 2**20

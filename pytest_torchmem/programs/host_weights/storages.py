@@ -23,6 +23,8 @@ from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 WEIGHTS_COMPUTED = 2 * 2**30
 """Code that reads weights on the host gets true values until they have cost this much memory."""
+DATA_SHARED = 4 * 2**30
+"""Up to so much deferred data is computed before a fork. More is probably weights after all."""
 
 
 @dataclass(eq=False)
@@ -50,7 +52,7 @@ class DeferredStorages:
         self._by_address: dict[int, DeferredStorage] = {}
         self._weights_left = WEIGHTS_COMPUTED
         os.register_at_fork(
-            before=lambda: self.lock.acquire(),
+            before=self._before_fork,
             after_in_parent=lambda: self.lock.release(),
             after_in_child=lambda: setattr(self, "lock", threading.RLock()),
         )
@@ -146,6 +148,18 @@ class DeferredStorages:
         with self.lock:
             for address in list(self._by_address):
                 self.at(address)
+
+    def _before_fork(self) -> None:
+        """Otherwise each worker of a DataLoader would compute a copy of the dataset."""
+        self.lock.acquire()
+        data = {
+            address: (storage.history.size, storage.pages())  # That keeps them mapped.
+            for address, storage in self._by_address.copy().items()
+            if storage.history.calls and not storage.is_weight
+        }
+        if sum(size for size, _ in data.values()) <= DATA_SHARED:
+            for address in data:
+                self.settle_at(address)
 
     def _can_afford(self, storage: DeferredStorage) -> bool:
         is_limited = storage.is_weight and get_worker_info() is None

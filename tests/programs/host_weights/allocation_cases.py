@@ -14,7 +14,7 @@ from pytest_torchmem.programs import host_weights
 from pytest_torchmem.programs.host_weights import factories, loading
 from pytest_torchmem.virtual_gpu.values import DEFAULT_LIMIT
 
-SIDE = 1200
+SIDE = 1040  # Over the limit in half precision too.
 LAYOUTS = (lambda x: x, lambda x: x.T, lambda x: x.repeat(1, 2)[:, ::2])
 
 

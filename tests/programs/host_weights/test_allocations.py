@@ -25,5 +25,5 @@ def test_the_allocator_gets_the_same_calls(results, name):
 
 
 def test_small_tensors_on_the_gpu_still_get_true_values(results):
-    assert results["small_values"] == [2**19 * (2**19 - 1) // 2, 2 * 1200 * 3, 1200 * 1200 * 2]
+    assert results["small_values"] == [2**19 * (2**19 - 1) // 2, 2 * 1040 * 3, 1040 * 1040 * 2]
     assert results["reads"] == 0

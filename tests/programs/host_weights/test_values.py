@@ -3,29 +3,35 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.programs.host_weights import value_cases
 from tests.support.programs import environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="torchmem run needs Linux")
+CASES = Path(__file__).with_name("value_cases.py")
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("values")
-    command = [sys.executable, value_cases.__file__, "results.json"]
+    command = [sys.executable, CASES, "results.json"]
     subprocess.run(command, cwd=folder, env=environment(), check=True, timeout=600)
     return json.loads((folder / "results.json").read_text())
 
 
 def test_every_case_gives_what_torch_gives(results):
-    assert results["problems"] == dict.fromkeys(value_cases.CASES)
+    assert results["cases"] == CASES.read_text().count("@case")
+    assert not results["problems"], "\n".join(results["problems"].values())
 
 
 def test_the_large_tensors_of_the_cases_are_deferred(results):
     assert results["deferred"] == [True, True, False]
+
+
+def test_data_is_computed_before_a_fork_and_weights_are_not(results):
+    assert results["resident_after_fork"] == [True, False]
 
 
 def test_two_deferred_draws_are_independent(results):

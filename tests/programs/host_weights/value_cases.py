@@ -8,6 +8,7 @@ import copy
 import ctypes
 import io
 import json
+import os
 import pickle
 import sys
 import threading
@@ -20,6 +21,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
+
+from pytest_torchmem.programs import host_weights
+from pytest_torchmem.programs.host_weights import factories, loading
+from pytest_torchmem.programs.host_weights.pages import is_touched
+from pytest_torchmem.torch_compat.host_tensors import has_key
 
 LIMIT = 1024
 SHAPE = (64, 48)
@@ -45,7 +51,7 @@ def error_of(function):
 
 
 @case
-def factories():
+def each_factory():
     made = []
     for make in (
         lambda: torch.zeros(SHAPE),
@@ -287,11 +293,15 @@ def made_up_reads(reads, check):
     return found
 
 
-def main():
-    from pytest_torchmem.programs import host_weights
-    from pytest_torchmem.programs.host_weights import factories, loading
-    from pytest_torchmem.torch_compat.host_tensors import has_key
+def resident_after_fork():
+    tensors = [drawn(), nn.Parameter(drawn())]
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    return [is_touched(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 
+
+def main():
     content = {"floats": drawn(), "ids": torch.arange(4096), "small": torch.ones(3)}
     torch.save(content, "old.pt")
     safetensors.torch.save_file(content, "old.safetensors")
@@ -311,9 +321,11 @@ def main():
         reads.clear()
     first, second = torch.randn(4096), torch.randn(4096)
     results = {
-        "problems": problems,
+        "cases": len(problems),
+        "problems": {name: problem for name, problem in problems.items() if problem},
         "deferred": [has_key(x) for x in (drawn().half(), torch.load("old.pt")["ids"], drawn(4))],
         "shared_numbers": int(torch.isin(first, second).sum()),
+        "resident_after_fork": resident_after_fork(),
         "made_up": made_up_reads(reads, check),
     }
     Path(sys.argv[1]).write_text(json.dumps(results))
