@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO
 
 from pytest_torchmem import notes
@@ -15,10 +16,12 @@ from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.programs import keeper
 from pytest_torchmem.programs.overlay.overlay import find_library
 from pytest_torchmem.programs.run_folder import RunEnd, RunFolder, RunRequest
+from pytest_torchmem.programs.startup import ENVIRONMENT_VARIABLE
 from pytest_torchmem.programs.verdict import Verdict
 from pytest_torchmem.virtual_gpu.build import build_libraries
 from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
 
+_PTH_FILE = "pytest_torchmem_virtual_gpu.pth"
 _FORWARDED = {
     signal.SIGINT: keeper.INTERRUPT,
     signal.SIGTERM: signal.SIGTERM,
@@ -49,6 +52,7 @@ def run_program(
     output: IO[bytes] | None = None,
 ) -> RunOutcome:
     """Runs ``python ARGUMENTS``. It has our standard streams, unless it is given an ``output``."""
+    _check_installation()
     build_libraries()  # So that what is missing is said once, and by this process.
     with tempfile.TemporaryDirectory(prefix="torchmem-") as path:
         folder = RunFolder(path)
@@ -73,6 +77,15 @@ def run_program(
     failure = "was interrupted" if signals else _failure(end, seen, processes)
     was_interrupted = bool(signals) or end.status == -signal.SIGINT
     return RunOutcome(seen, failure, was_interrupted, end.withheld)
+
+
+def _check_installation() -> None:
+    """Without our .pth file, the program would have the machine's real GPU, or none."""
+    files = (Path(folder, _PTH_FILE) for folder in sys.path)
+    if not any(file.is_file() and ENVIRONMENT_VARIABLE in file.read_text() for file in files):
+        raise MeasurementError(
+            f"{_PTH_FILE} is missing or old. Install pytest-torchmem again with pip."
+        )
 
 
 @contextmanager

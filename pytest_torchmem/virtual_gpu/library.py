@@ -102,6 +102,13 @@ def most_charged(device: int) -> int:
     return int(_loaded().vgpu_most_charged(device))
 
 
+def new_stream() -> int:
+    """The handle of a stream on the current device that torch has never had."""
+    stream = ctypes.c_void_p()
+    _loaded().cudaStreamCreate(ctypes.byref(stream))
+    return stream.value or 0
+
+
 def _loaded() -> ctypes.CDLL:
     if _library is None:
         raise MeasurementError("No virtual GPU is loaded.")

@@ -4,8 +4,8 @@
 there is none. Nor does ``allocated``, as the free parts of a segment in use cannot go back.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
-from itertools import count
 
 import torch
 
@@ -17,9 +17,6 @@ from pytest_torchmem.virtual_gpu import library
 _SMALLEST_SEGMENT = 2 * 2**20
 _CHECK_EVERY = 256
 _LARGEST = 2**48
-# Each stream has a cache of its own. So on streams that the program has never had, a replay finds
-# an empty one, whatever the program still holds.
-_stream_handles = count(2**40, 2**20)
 
 
 class Replayer:
@@ -32,17 +29,19 @@ class Replayer:
         torch.cuda.empty_cache()
         library.start_overdraft(0)
         self._device, self._held = device, library.most_charged(device)
-        self._first_stream = next(_stream_handles)
+        # Each stream has a cache of its own. So on new streams a replay finds an empty one,
+        # whatever the program still holds.
+        self._streams: dict[int, int] = defaultdict(library.new_stream)
 
     def most_reserved(self, trace: Trace, limit: int, *, to_the_end: bool = False) -> int | None:
         """It is over the ``limit`` if the trace does not fit, and ``None`` if torch refuses it."""
         library.start_overdraft(self._held + limit)
-        sizes, first_stream = iter(trace.sizes), self._first_stream
+        sizes, streams = iter(trace.sizes), self._streams
         addresses: list[int] = []
         try:
             for action in trace.actions:
                 if action >= 0:
-                    addresses.append(raw_allocate(next(sizes), first_stream + action))
+                    addresses.append(raw_allocate(next(sizes), streams[action]))
                     if not (len(addresses) % _CHECK_EVERY or to_the_end) and self._most() > limit:
                         break
                 elif action == EMPTY_CACHE:

@@ -17,6 +17,7 @@ import torch
 from pytest_torchmem import notes
 from pytest_torchmem.notes import Note
 from pytest_torchmem.programs import host_weights
+from pytest_torchmem.programs.inside import untraced_work
 from pytest_torchmem.programs.inside.cycle_collector import CollectorWatch
 from pytest_torchmem.programs.inside.device import ProgramCuda
 from pytest_torchmem.programs.inside.kernel_watch import KernelWatch
@@ -66,6 +67,7 @@ class Follower:
         library.start_overdraft(self._usable)
         take_over_history()
         self._steps.install()
+        untraced_work.install()
         self._recorder.after_optimizer = self._steps.after_other_optimizer
         gc.callbacks.append(self._collector)
         os.register_at_fork(after_in_child=self._recorder.leave_in_fork)
@@ -108,6 +110,14 @@ class Follower:
             return
         self._has_finished = True
         gc.callbacks.remove(self._collector)
+        error = getattr(sys, "last_value", None)
+        if (
+            isinstance(error, KeyError)
+            and str(error).strip("'") in self._settings.torchrun_variables()
+        ):
+            print(
+                "torchmem: for a script that torchrun starts, give --world-size N.", file=sys.stderr
+            )
         if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return
         try:
@@ -115,9 +125,9 @@ class Follower:
             self._recorder.finish()
             installed_device().values.after_kernel = None
             steps = self._steps.count
-            self._analysis.end(f"the part after step {steps}" if steps else "the run")
+            devices = (f"cuda:{index}" for index in self._device.history.devices)
+            self._analysis.end(f"the part after step {steps}" if steps else "the run", devices)
             capability = self._kernels.least_capability()
-            error = getattr(sys, "last_value", None)
             facts = ProgramFacts(steps, was_stopped, error, capability, self._notes())
             builder = VerdictBuilder(self._settings.gpu, self._request, self._analysis, facts)
             if verdict := builder.build(self._device.history):

@@ -1,5 +1,6 @@
 """Analyses a program step by step, and keeps each device's fullest step."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,8 +36,10 @@ class StepAnalysis:
         self._ran_out: dict[str, tuple[Origin, _NamedStep]] = {}
         self._left_by_steps: list[dict[str, int]] = []
 
-    def end(self, name: str) -> None:
-        """Ends the part after the last step."""
+    def end(self, name: str, devices: Iterable[str]) -> None:
+        """Ends the part after the last step. Some ``devices`` may only have refused a request."""
+        unknown = set(devices) - self._analysis.memories.keys()
+        self.feed([AllocatorState(device, 0, 0) for device in unknown])
         self._end_step(name)
 
     def measurement(self, device: str) -> tuple[str, Measurement]:
