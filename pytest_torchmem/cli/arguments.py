@@ -81,17 +81,29 @@ def _script(name: str) -> str:
     raise click.UsageError(f"{name!r} is not a Python program.")
 
 
-def parse_gpus(names: Sequence[str], world_size: int | None) -> "list[VirtualGpuSettings]":
+def parse_gpus(
+    names: Sequence[str], world_size: int | None, value_limit: int | None
+) -> "list[VirtualGpuSettings]":
     from pytest_torchmem.gpus import DESCRIBE_ANOTHER
     from pytest_torchmem.virtual_gpu.settings import VirtualGpuSettings
 
     if not names:
         raise click.UsageError("name a GPU with --gpu. `torchmem gpus` lists them.")
     try:
-        return list(dict.fromkeys(VirtualGpuSettings.parse(name, world_size) for name in names))
+        parsed = [VirtualGpuSettings.parse(name, world_size, value_limit) for name in names]
     except ValueError as error:
         message = str(error).replace(DESCRIBE_ANOTHER, "`torchmem gpus` lists them.")
         raise click.UsageError(f"--gpu: {message}") from None
+    return list(dict.fromkeys(parsed))
+
+
+def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    from pytest_torchmem.text.units import BYTES
+
+    try:
+        return None if text is None else BYTES.parse(text)
+    except ValueError as error:
+        raise click.UsageError(f"{option.opts[0]}: {error}") from None
 
 
 def parse_steps(context: click.Context, option: click.Parameter, text: str) -> int | None:

@@ -39,6 +39,12 @@ def _program_options(command: _Command) -> _Command:
             metavar="DIR",
             help="Let the program really change this folder. May be repeated.",
         ),
+        click.option(
+            "--value-limit",
+            metavar="SIZE",
+            callback=arguments.parse_size,
+            help="Tensors up to this size hold true values.  [default: 2 MiB]",
+        ),
         click.option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does."),
         click.argument("words", nargs=-1, metavar="(SCRIPT | -m MODULE) [ARGS]..."),
     ]
@@ -68,6 +74,7 @@ def run(
     gpus: tuple[str, ...],
     reports: list[Path],
     world_size: int | None,
+    value_limit: int | None,
     steps: int | None,
     writable: tuple[str, ...],
     module: str | None,
@@ -85,7 +92,8 @@ def run(
     from pytest_torchmem.cli.run import run_on_each
     from pytest_torchmem.programs.run_folder import RunRequest
 
-    settings, program = arguments.parse_gpus(gpus, world_size), Program.parse(module, words)
+    settings = arguments.parse_gpus(gpus, world_size, value_limit)
+    program = Program.parse(module, words)
     return run_on_each(settings, program, RunRequest(steps, list(writable)), reports)
 
 
@@ -95,6 +103,7 @@ def run(
 def fit(
     gpus: tuple[str, ...],
     world_size: int | None,
+    value_limit: int | None,
     steps: int | None,
     writable: tuple[str, ...],
     module: str | None,
@@ -111,7 +120,7 @@ def fit(
     from pytest_torchmem.cli.fit import find_largest
     from pytest_torchmem.programs.run_folder import RunRequest
 
-    settings, *others = arguments.parse_gpus(gpus, world_size)
+    settings, *others = arguments.parse_gpus(gpus, world_size, value_limit)
     if others:
         raise click.UsageError("fit takes one --gpu. Run it once for each.")
     program = Program.parse(module, words)

@@ -15,7 +15,7 @@ from pytest_torchmem.reports.contents import Report, ReportRecord
 from pytest_torchmem.text.tables import note_lines, printable, short_path, shorten, table, wrap
 from pytest_torchmem.text.units import BYTES
 
-_ROWS, _WIDTH, _NOTES_OF_A_KIND, _PATHS = 6, 96, 2, 3
+_ROWS, _WIDTH, _PATHS = 6, 96, 3
 _KINDS = {
     "tracked": "other tensors",
     "workspace": "kernels' workspace",
@@ -52,12 +52,8 @@ def describe_run(program: str, outcome: RunOutcome) -> list[str]:
 
 
 def verdict_notes(verdict: Verdict) -> list[str]:
-    codes, shown = [note.code for note in _NOT_PRINTED] * _NOTES_OF_A_KIND, []
-    for note in verdict.details.notes:
-        if codes.count(note.code) < _NOTES_OF_A_KIND:
-            shown.append(note)
-        codes.append(note.code)
-    return note_lines(shown)
+    hidden = {note.code for note in _NOT_PRINTED}
+    return note_lines(note for note in verdict.details.notes if note.code not in hidden)
 
 
 def _paragraphs(verdict: Verdict) -> list[list[str]]:
@@ -129,7 +125,7 @@ def _withheld(paths: Sequence[str]) -> list[str]:
         return []
     names = ", ".join(printable(short_path(path)) for path in paths[:_PATHS])
     more = f" and {len(paths) - _PATHS} more" if len(paths) > _PATHS else ""
-    return [f"Your files are as they were: its changes to {names}{more} were discarded."]
+    return [f"Its changes to {names}{more} were discarded."]
 
 
 class ProgramReport(Report):

@@ -76,6 +76,7 @@ def test_gpus_lists_those_that_have_a_size(command):
         ("run --gpu t4 --steps 0 train.py", "--steps takes a whole number"),
         ("run --gpu t4 --steps 2.5 train.py", "--steps takes a whole number"),
         ("run --gpu t4 --world-size 0 train.py", "--world-size"),
+        ("run --gpu t4 --value-limit 8M train.py", "--value-limit: '8M' is not a number"),
         ("run --gpu t4 --report out.txt train.py", "names no format"),
         ("run --gpu t4 --report train.py/out.md train.py", "train.py is not a directory"),
         ("run --gpus t4 train.py", "--gpu"),

@@ -20,6 +20,7 @@ from pytest_torchmem.notes import Note
 from pytest_torchmem.programs.allocator.history import AllocatorHistory, DeviceHistory
 from pytest_torchmem.programs.allocator.replay import Replayer
 from pytest_torchmem.programs.allocator.trace import Trace, interpolation
+from pytest_torchmem.programs.inside.program_notes import program_notes
 from pytest_torchmem.programs.inside.step_analysis import StepAnalysis
 from pytest_torchmem.programs.run_folder import RunRequest
 from pytest_torchmem.programs.verdict import FirstOutOfMemory, Growth, Verdict
@@ -28,16 +29,6 @@ from pytest_torchmem.text.units import BYTES
 from pytest_torchmem.torch_compat.whole_program import stop_history
 from pytest_torchmem.virtual_gpu import library
 
-# The allocator's history has made up for what these warn of.
-_MADE_UP_FOR = {
-    note.code
-    for note in (
-        notes.OTHER_THREADS,
-        notes.META_TENSORS,
-        notes.RESIZED_STORAGE,
-        notes.BACKWARD_ONLY,
-    )
-}
 _THREADS_WITH_CUBLAS = 2
 _NEGLIGIBLE = 1000  # Times smaller than the GPU.
 _LAYERS_KEPT = 20
@@ -113,12 +104,11 @@ class VerdictBuilder:
         needed = need.needed
         if need.was_refused:
             needed = max(needed, torch.cuda.memory_allocated(need.ordinal) + request, measured.peak)
-        found = [note for note in measured.notes if note.code not in _MADE_UP_FOR]
         measured = replace(
             measured,
             reserved=need.reserved if need.fits else needed,
             headroom=self._usable - needed,
-            notes=tuple(dict.fromkeys([*found, *self._notes(need, device)])),
+            notes=program_notes([*measured.notes, *self._notes(need, device)]),
         )
         can_replay = need.is_exact and not need.was_refused and self.facts.error is None
         replayer = Replayer(need.ordinal) if can_replay else None
