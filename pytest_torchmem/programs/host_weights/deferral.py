@@ -12,9 +12,9 @@ from pytest_torchmem.programs.host_weights.history import (
     PastTensor,
     split_off_state,
 )
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages, is_whole
 from pytest_torchmem.virtual_gpu.values.device_bytes import is_dense
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import tensors_in
 
 # A loop that keeps writing to a tensor is work on data, and its history would grow without end.
@@ -67,10 +67,12 @@ def defer(
                     return [kept(part) for part in value] if type(value) is list else value
                 if source := sources.get(id(value)):
                     return PastTensor(source.history, Geometry.of(value))
-                return hidden(value.clone)
+                return unrecorded(value.clone)
 
             named = {n: Geometry.of(v) if n == written else kept(v) for n, v in arguments.items()}
-            state = hidden(split_off_state, named["generator"]) if "generator" in named else None
+            state = (
+                unrecorded(split_off_state, named["generator"]) if "generator" in named else None
+            )
             storages.rewrite(storage, before.then(DeferredCall(function, named, state, histories)))
         storage.is_weight |= any(source.is_weight for source in sources.values())
         return True

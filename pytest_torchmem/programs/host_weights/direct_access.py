@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from pytest_torchmem.programs.host_weights.builtin_functions import Interceptor
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
 from pytest_torchmem.virtual_gpu.values.device_bytes import storage_address
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import tensors_in
 
 _TENSOR_READERS = ("numpy", "tolist", "apply_", "map_", "map2_")
@@ -80,7 +80,7 @@ def _as_array(
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    return hidden(lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+    return unrecorded(lambda: torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
 
 
 def _export(

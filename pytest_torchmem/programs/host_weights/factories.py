@@ -17,7 +17,7 @@ from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.virtual_gpu.values.device_bytes import is_dense
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
+from pytest_torchmem.virtual_gpu.values.hiding import without_line_tracer
 
 # A program's first large tensors are ordinary ones, so a small program draws the same random
 # numbers as without us, and its DataLoader's workers share its data. Layers start as `empty`.
@@ -27,6 +27,7 @@ MIDDLING_ALLOWANCE = 256 * 2**20
 """After so many bytes of parameters that are just under the limit, those are deferred too."""
 _LOWERING = 16
 _SEQUENCES = (tuple, list)
+_NOT_FOR_META = {"device", "generator", "pin_memory"}
 _WIDEST = torch.float64.itemsize
 _Fill = Callable[[Tensor, tuple[Any, ...], dict[str, Any]], object]
 _FILLS: dict[str, _Fill | None] = {
@@ -104,9 +105,9 @@ class Factories:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Tensor:
-        on_meta = {name: kwargs[name] for name in kwargs.keys() - {"pin_memory", "generator"}}
+        on_meta = {name: kwargs[name] for name in kwargs.keys() - _NOT_FOR_META}
         try:
-            like = hidden(partial(original, *meta_args, **on_meta | {"device": "meta"}))
+            like = without_line_tracer(partial(original, *meta_args, **on_meta, device="meta"))
         except (RuntimeError, TypeError):
             like = None
         if like is None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from pytest_torchmem.programs.host_weights.deferral import defer
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 _MEAN_RESIZING = "_init_added_embeddings_weights_with_mean"
 
@@ -36,7 +36,7 @@ def _deferring(
             }
             tensor = arguments["tensor"]
             if isinstance(tensor, Tensor) and host_tensors.has_key(tensor):
-                hidden(_try_one_element, original, arguments)
+                unrecorded(_try_one_element, original, arguments)
                 if defer(storages, original, arguments, "tensor", overwrites=True):
                     return tensor
         return original(*args, **kwargs)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from pytest_torchmem.programs.host_weights.deferral import defer, is_ordinary
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import takes_numbers_as_tensors
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.values.cpu_kernels import map_arguments
-from pytest_torchmem.virtual_gpu.values.hiding import hidden, without_line_tracer
+from pytest_torchmem.virtual_gpu.values.hiding import without_line_tracer
 from pytest_torchmem.virtual_gpu.values.operators import (
     CudaOperator,
     NamedArguments,
@@ -97,7 +98,7 @@ def _is_valid(kernel: HostKernel, arguments: NamedArguments, target: Tensor) -> 
         kernel.run(**small)
 
     try:
-        hidden(try_one_element)
+        unrecorded(try_one_element)
     except RuntimeError:
         return False
     return True
@@ -120,7 +121,7 @@ def allocate(kernel: HostKernel, keys: object, arguments: NamedArguments) -> Any
     if (arguments.get("device") or arguments["self"].device).type == "cpu":
         on_meta = map_arguments(to_meta, arguments) | {"device": "meta", "pin_memory": None}
         if arguments.get("layout") in (None, torch.strided):
-            like = hidden(partial(kernel.run, **on_meta))
+            like = unrecorded(partial(kernel.run, **on_meta))
             if storages.is_worth_deferring(like.nbytes):
                 return storages.new_tensor(like, pinned=bool(arguments.get("pin_memory")))
     return kernel.run_below(keys, arguments)
@@ -135,7 +136,7 @@ def concatenate(kernel: HostKernel, keys: object, arguments: NamedArguments) -> 
         on_meta = map_arguments(to_meta, arguments)
         on_meta.pop("out", None)
         try:
-            like = hidden(partial(torch.cat, **on_meta))
+            like = torch.cat(**on_meta)
         except (RuntimeError, IndexError, ValueError, AssertionError):
             return compute(kernel, keys, arguments)  # For the CPU's own error.
         result = arguments["out"] if "out" in arguments else storages.new_tensor(like)
@@ -154,7 +155,7 @@ def pin(kernel: HostKernel, keys: object, arguments: NamedArguments) -> Any:
 
 
 def to_meta(tensor: Tensor) -> Tensor:
-    return hidden(
+    return unrecorded(
         lambda: torch.empty_strided(
             tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
         )

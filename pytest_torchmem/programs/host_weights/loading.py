@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from pytest_torchmem.programs.host_weights.direct_access import as_bytes, is_deferred, wrap_method
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.pages import FilePlace, OpenFile, Pages
 from pytest_torchmem.programs.host_weights.saving import LEFT_OUT
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 SMALL_FILE = 64 * 2**20
 """Files of up to this size are read as usual: a dataset may have more than can be kept open."""
@@ -47,7 +47,7 @@ def _map_slices(storages: DeferredStorages) -> None:
         pages = Pages(nbytes, FilePlace(file, 0))
         files[pages.address] = file
         weakref.finalize(pages, files.pop, pages.address)
-        return hidden(pages.tensor).untyped_storage()
+        return unrecorded(pages.tensor).untyped_storage()
 
     def get_item(original: Callable[..., Any], storage: UntypedStorage, index: Any) -> Any:
         if is_deferred(storages, storage):
@@ -71,7 +71,7 @@ def _read(place: FilePlace, size: int) -> UntypedStorage:
     """To touch a mapping would also read megabytes of the neighbours."""
     data = bytearray(size)
     os.preadv(place.file.descriptor, [data], place.offset)
-    return hidden(lambda: torch.frombuffer(data, dtype=torch.uint8).clone()).untyped_storage()
+    return unrecorded(lambda: torch.frombuffer(data, dtype=torch.uint8).clone()).untyped_storage()
 
 
 def _load_through_host(module: ModuleType) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from pytest_torchmem.programs.host_weights.history import Geometry
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.pages import Pages
 from pytest_torchmem.programs.host_weights.storages import DeferredStorage, DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 LEFT_OUT = ".left-out"
 """Ends the name of an empty record that stands for zeros. Only our reader understands it."""
@@ -43,7 +43,7 @@ def install(storages: DeferredStorages) -> None:
                 elif (streamed := streamed + size) > STREAMED_ZEROS:
                     name, data, size = name + LEFT_OUT, b"", 0
                 else:
-                    data = hidden(Pages(size).tensor).untyped_storage()
+                    data = unrecorded(Pages(size).tensor).untyped_storage()
             super().write_record(name, data, size)
 
     host_tensors.EXTENSION.PyTorchFileWriter = SkippingWriter
@@ -85,7 +85,7 @@ def _patch_safetensors(storages: DeferredStorages, module: ModuleType) -> None:
                 return tensor.new_empty(0).set_(zeros[storage], offset, shape, stride)
 
             if isinstance(tensors, dict):
-                tensors = {name: hidden(readable, tensor) for name, tensor in tensors.items()}
+                tensors = {name: unrecorded(readable, tensor) for name, tensor in tensors.items()}
             return original(tensors, *args, **kwargs)
 
         return save

@@ -15,11 +15,11 @@ from torch import Tensor, UntypedStorage
 from torch.utils.data import get_worker_info
 
 from pytest_torchmem.programs.host_weights.history import Geometry, History
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.pages import FilePlace, Pages, is_touched
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import storage_size
 from pytest_torchmem.virtual_gpu.values.device_bytes import storage_address
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 
 WEIGHTS_COMPUTED = 2 * 2**30
 """Code that reads weights on the host gets true values until they have cost this much memory."""
@@ -75,7 +75,7 @@ class DeferredStorages:
             empty = torch.empty(0, dtype=like.dtype, device="cpu")
             return empty.set_(storage, 0, like.shape, like.stride())
 
-        return hidden(make)
+        return unrecorded(make)
 
     def adopt(self, tensor: Tensor) -> DeferredStorage | None:
         """Makes an ordinary tensor, whose values nobody needs, a deferred one of zeros."""
@@ -87,7 +87,7 @@ class DeferredStorages:
             and tensor.untyped_storage().resizable()  # Not if numpy or another process shares it.
         ):
             return None
-        pinned = hidden(tensor.is_pinned)
+        pinned = unrecorded(tensor.is_pinned)
         storage = self._give_pages(tensor.untyped_storage(), tensor.nbytes, None, pinned=pinned)
         host_tensors.set_key(tensor, True)
         return storage
@@ -118,7 +118,7 @@ class DeferredStorages:
                     self.report_read()
                     self.rewrite(storage, History(storage.history.size))
                 self._weights_left -= storage.history.cost if storage.is_weight else 0
-                hidden(storage.history.replay, _pages_of(storage))
+                unrecorded(storage.history.replay, _pages_of(storage))
                 del self._by_address[address]
 
     def settle(self, tensor: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ class DeferredStorages:
                 self.report_read()
             elif not storage.history.is_blank:
                 return self.settle(tensor)
-            return hidden(Geometry.of(tensor).on, Pages(storage.history.size))
+            return unrecorded(Geometry.of(tensor).on, Pages(storage.history.size))
 
     def check_all(self) -> None:
         """Reports the reads that went past us, and that no later use of a tensor has shown."""
@@ -177,7 +177,7 @@ class DeferredStorages:
         weakref.finalize(pages, self._release, pages.address).atexit = False
         if pinned:
             pages.pin()
-        host_tensors.swap_memory(storage, hidden(pages.tensor).untyped_storage())
+        host_tensors.swap_memory(storage, unrecorded(pages.tensor).untyped_storage())
         deferred = DeferredStorage(weakref.ref(pages), History(size, place))
         self._by_address[pages.address] = deferred
         return deferred

@@ -8,13 +8,13 @@ from torch import Tensor
 from pytest_torchmem.programs.host_weights import kernels
 from pytest_torchmem.programs.host_weights.deferral import defer, is_ordinary
 from pytest_torchmem.programs.host_weights.kernels import HostKernel, to_meta
+from pytest_torchmem.programs.host_weights.own_work import unrecorded
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages, is_packed, is_whole
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import OriginalKernel, storage_size
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.device import installed_device
 from pytest_torchmem.virtual_gpu.values.device_bytes import DeviceBytes, is_dense
-from pytest_torchmem.virtual_gpu.values.hiding import hidden
 from pytest_torchmem.virtual_gpu.values.operators import NamedArguments
 
 COPY = "aten::copy_"
@@ -60,7 +60,7 @@ def _from_gpu(kernel: HostKernel, keys: object, arguments: NamedArguments) -> An
     storages.report_read()
     with storages.lock:
         if not defer(storages, _zero, {"tensor": target}, "tensor", overwrites=True, is_copy=True):
-            hidden(_zero, storages.settle(target))
+            unrecorded(_zero, storages.settle(target))
         elif is_whole(target) and (storage := storages.of(target)):
             storage.is_weight = True
     return target

@@ -73,6 +73,7 @@ def costs(folder):
     offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"}
     ran = run_script(folder, source, gpu="a100-80gb", env=offline)
     assert ran.status == 0, ran.stderr
+    assert "Recording had to stop" not in ran.stderr
     return json.loads(ran.stdout.splitlines()[-1])
 
 
