@@ -5,7 +5,6 @@ that it makes holds a reference for good, and autograd then stops accumulating i
 """
 
 import ctypes
-import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -61,11 +60,6 @@ def schema_of(name: str) -> Schema:
         tuple(one.name for one in declared if one.alias_info and one.alias_info.is_write),
         tuple(one.name for one in declared if one.is_out),
     )
-
-
-def compiled_architectures() -> list[int]:
-    """Such as 86 for ``sm_86``. Unlike ``get_arch_list``, this does not start the driver."""
-    return [int(number) for number in re.findall(r"_(\d+)", _C._cuda_getArchFlags() or "")]
 
 
 def returns_a_view(name: str) -> bool:

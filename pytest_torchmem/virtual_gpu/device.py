@@ -1,6 +1,9 @@
 """The virtual GPU as the recorder sees it: CUDA, with notes on where a real one may differ."""
 
+import re
 from collections.abc import Mapping, Sequence
+
+import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.events import AllocatorState, Event, SourceLine
@@ -8,7 +11,7 @@ from pytest_torchmem.notes import Note
 from pytest_torchmem.recording.devices.cuda import Cuda
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.text.tables import made_up_value
-from pytest_torchmem.torch_compat.cuda_kernels import compiled_architectures
+from pytest_torchmem.torch_compat.cuda_memory import call_on_init
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
 from pytest_torchmem.virtual_gpu import library
 from pytest_torchmem.virtual_gpu.compilers import inductor, triton_kernels
@@ -83,7 +86,8 @@ def _note_on(call: str) -> Note:
 def install(settings: VirtualGpuSettings) -> VirtualValues:
     device = PROFILER.devices["cuda"] = VirtualCuda(settings.gpu.name)
     library.set_copy_limit(settings.value_limit * INDEX_FACTOR)
-    library.set_kernel_version(_kernel_version(settings.gpu.capability))
+    # Not yet: once torch has been asked for its architectures, a forked child cannot use CUDA.
+    call_on_init(lambda: library.set_kernel_version(_kernel_version(settings.gpu.capability)))
     # Before the values, which wrap the same launchers to see what they write to.
     inductor.install(settings.gpu)
     triton_kernels.install()
@@ -93,7 +97,8 @@ def install(settings: VirtualGpuSettings) -> VirtualValues:
 
 def _kernel_version(capability: tuple[int, int]) -> int:
     """The newest that the GPU can run. One that is too old for this torch gets the oldest."""
-    compiled, own = compiled_architectures(), 10 * capability[0] + capability[1]
+    compiled = [int(n) for n in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    own = 10 * capability[0] + capability[1]
     return max((one for one in compiled if one <= own), default=min(compiled, default=own))
 
 

@@ -22,7 +22,7 @@ from pytest_torchmem.programs.host_weights import (
 from pytest_torchmem.programs.host_weights.factories import Factories
 from pytest_torchmem.programs.host_weights.registration import register_kernels
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
-from pytest_torchmem.recording.tracing.frames import is_user_code
+from pytest_torchmem.recording.tracing.frames import running_line
 from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import override_kernels
@@ -36,12 +36,8 @@ def install(limit: int, on_made_up_read: Callable[[SourceLine | None], None]) ->
     ``data_ptr()`` only shows when its tensor is next used or freed, or when the result is called.
     """
 
-    def report_read() -> None:
-        frame = next(filter(is_user_code, running_frames(sys._getframe())), None)
-        on_made_up_read(SourceLine(frame.f_code.co_filename, frame.f_lineno) if frame else None)
-
     host_tensors.check_layout()
-    storages = DeferredStorages(limit, report_read)
+    storages = DeferredStorages(limit, lambda: on_made_up_read(running_line()))
     storages.before_first = partial(register_kernels, storages)
     builtin_functions.intercept(
         Factories(storages).interceptors() | direct_access.interceptors(storages)
