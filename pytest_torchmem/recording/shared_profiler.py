@@ -9,6 +9,7 @@ from typing import Protocol
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording import process_memory
 from pytest_torchmem.recording.devices.supported import DEVICE_TYPES
+from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.profiler import ProfilerResults
@@ -93,8 +94,12 @@ class SharedProfiler:
             self._thread = None
 
     def _next_chunk(self, subscribers: Sequence[Subscriber]) -> None:
-        before = process_memory.rss()
-        untraced(self._restart, subscribers)
+        # A chunk is many short-lived objects, which would set off one collection after another.
+        before, resume_gc = process_memory.rss(), pause_gc()
+        try:
+            untraced(self._restart, subscribers)
+        finally:
+            resume_gc()
         self._own_growth += process_memory.rss() - before
 
     def _restart(self, subscribers: Sequence[Subscriber]) -> None:

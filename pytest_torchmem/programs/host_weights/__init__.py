@@ -6,7 +6,6 @@ would fill them. Casts, copies and elementwise operators add to the history, and
 replays it first.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -23,7 +22,6 @@ from pytest_torchmem.programs.host_weights.factories import Factories
 from pytest_torchmem.programs.host_weights.registration import register_kernels
 from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.recording.tracing.frames import running_line
-from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.cuda_kernels import override_kernels
 

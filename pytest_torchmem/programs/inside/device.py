@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pytest_torchmem.events import AllocatorState, Event, Free, SourceLine, UnseenAllocate
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.programs.allocator.history import AllocatorHistory, HistoryEntry
-from pytest_torchmem.recording.devices.cuda_allocator import Traces, memory_events_in
+from pytest_torchmem.recording.devices.cuda_allocator import MemoryEvent, Traces
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent
 from pytest_torchmem.virtual_gpu.device import VirtualCuda
 
@@ -32,9 +32,8 @@ class ProgramCuda(VirtualCuda):
         unseen = self._unseen_after.get((event.start_time_ns, fields.ptr, fields.alloc_size), ())
         return [*super().events_of(event, fields), *unseen]
 
-    def _traces_for(self, roots: Sequence[ProfilerEvent]) -> Traces:
+    def _traces_for(self, seen: Sequence[MemoryEvent]) -> Traces:
         """The profiler's events are some of the history's, in the same order."""
-        seen = sorted(memory_events_in(roots), key=lambda event: event.time)
         taken, self._unseen_after = self.history.take(), {}
         leading: list[Event] = []
         traces: list[list[dict[str, object]]] = [[] for _ in range(max(taken, default=0) + 1)]

@@ -9,7 +9,13 @@ import torch
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Event
-from pytest_torchmem.recording.devices.cuda_allocator import Address, CudaAllocations, Traces
+from pytest_torchmem.recording.devices.cuda_allocator import (
+    Address,
+    CudaAllocations,
+    MemoryEvent,
+    Traces,
+    memory_events_in,
+)
 from pytest_torchmem.recording.devices.device import Device
 from pytest_torchmem.torch_compat import cuda_memory, profiler
 from pytest_torchmem.torch_compat.profiler import EventFields, ProfilerEvent, ProfilerResults
@@ -65,9 +71,9 @@ class Cuda(Device):
             raise MeasurementError(self._error)
         if self._before is not None:
             try:
-                roots = profiler.roots_of(results)
-                traces = self._traces_for(roots)
-                self._allocations = CudaAllocations(roots, self._before, traces, self._cublas)
+                seen = memory_events_in(profiler.roots_of(results))
+                traces = self._traces_for(seen)
+                self._allocations = CudaAllocations(seen, self._before, traces, self._cublas)
             except Exception as error:
                 raise MeasurementError(_UNREADABLE.format(error)) from error
             self.has_events = True
@@ -80,7 +86,7 @@ class Cuda(Device):
         """A forked child must not call into CUDA."""
         self._before = None
 
-    def _traces_for(self, roots: Sequence[ProfilerEvent]) -> Traces:
+    def _traces_for(self, seen: Sequence[MemoryEvent]) -> Traces:
         """The allocator's history of the chunk that has these events."""
         traces: Traces = cuda_memory.snapshot()["device_traces"]
         if self._history_is_ours:

@@ -6,7 +6,7 @@ The size that was asked for is in the allocator's own history, and the two are j
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pytest_torchmem import notes
@@ -28,7 +28,7 @@ _USUAL_WORKSPACES = (8_519_680, 32 * 2**20)
 
 
 class CudaAllocations:
-    """The events for what was allocated and freed while the profiler recorded these ``roots``.
+    """The events for what was allocated and freed while the profiler saw ``memory_events``.
 
     ``segments`` are from a memory snapshot before that time, and ``traces`` from one after it.
     ``cublas_blocks`` has the workspaces that cuBLAS keeps, and is updated here.
@@ -36,7 +36,7 @@ class CudaAllocations:
 
     def __init__(
         self,
-        roots: Sequence[ProfilerEvent],
+        memory_events: Sequence["MemoryEvent"],
         segments: Sequence[Mapping[str, Any]],
         traces: Traces,
         cublas_blocks: set[Address],
@@ -56,9 +56,9 @@ class CudaAllocations:
         cublas_blocks.intersection_update(self._overhead_of)
         self.opening = [self._state(device, size) for device, size in reserved.items()]
         self._events: dict[tuple[int, int, int], list[Event]] = {}
-        memory_events, requests = list(memory_events_in(roots)), _requested_sizes(traces)
+        requests = _requested_sizes(traces)
         to_come = Counter(_address_of(e.fields) for e in memory_events if e.fields.alloc_size > 0)
-        for event in sorted(memory_events, key=lambda event: event.time):
+        for event in memory_events:
             fields, address = event.fields, _address_of(event.fields)
             self._overhead[address[0]] -= self._overhead_of.pop(address, 0)
             if fields.alloc_size > 0:
@@ -107,18 +107,22 @@ class MemoryEvent(NamedTuple):
     is_result: bool
 
 
-def memory_events_in(roots: Sequence[ProfilerEvent]) -> Iterator[MemoryEvent]:
+def memory_events_in(roots: Sequence[ProfilerEvent]) -> list[MemoryEvent]:
+    """Those of CUDA, in order."""
+    found: list[MemoryEvent] = []
     waiting = [("", False, roots)]
     while waiting:
         operator, result_is_next, items = waiting.pop()
         for item in items:
             if (name := item.name) != profiler.ALLOCATION_NAME:
-                makes_result = bool(_MAKES_RESULT.fullmatch(name))
-                comes_next = makes_result and "out" not in item.overload_name
-                waiting.append((name, comes_next, item.children))
+                if children := item.children:
+                    makes_result = bool(_MAKES_RESULT.fullmatch(name))
+                    comes_next = makes_result and "out" not in item.overload_name
+                    waiting.append((name, comes_next, children))
             elif (fields := item.extra_fields).device.type == "cuda":
-                yield MemoryEvent(item.start_time_ns, fields, operator, result_is_next)
+                found.append(MemoryEvent(item.start_time_ns, fields, operator, result_is_next))
                 result_is_next &= fields.alloc_size < 0
+    return sorted(found, key=lambda event: event.time)
 
 
 def _address_of(fields: EventFields) -> Address:
