@@ -11,17 +11,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _memory: Any = torch.cuda.memory
 _record_history = _memory._record_memory_history
 
-SLOW_IN_PYTHON = (
-    ("torch._dynamo.convert_frame", "transform_code_object"),
-    ("torch._inductor.compile_fx", "fx_codegen_and_compile"),
-)
-"""The inner parts of torch.compile. The functions by which the tracer knows it are around them."""
-SHARDING_PROPAGATION = (
-    "torch.distributed.tensor._sharding_prop",
-    "ShardingPropagator.propagate_op_sharding_non_cached",
-)
-"""For an optimizer's step, its time is quadratic in the number of parameters."""
-
 
 def raw_allocate(size: int, stream: int) -> int:
     return int(_C._cuda_cudaCachingAllocator_raw_alloc(size, stream))

@@ -17,7 +17,7 @@ import torch
 from pytest_torchmem import notes
 from pytest_torchmem.notes import Note
 from pytest_torchmem.programs import host_weights
-from pytest_torchmem.programs.inside import untraced_work
+from pytest_torchmem.programs.inside import shortcuts
 from pytest_torchmem.programs.inside.cycle_collector import CollectorWatch
 from pytest_torchmem.programs.inside.device import ProgramCuda
 from pytest_torchmem.programs.inside.kernel_watch import KernelWatch
@@ -67,7 +67,7 @@ class Follower:
         library.start_overdraft(self._usable)
         take_over_history()
         self._steps.install()
-        untraced_work.install()
+        shortcuts.install()
         self._recorder.after_optimizer = self._steps.after_other_optimizer
         gc.callbacks.append(self._collector)
         os.register_at_fork(after_in_child=self._recorder.leave_in_fork)
