@@ -294,6 +294,12 @@ CYCLES_FREED = _declare(
     "and the program may need more.",
     "Break the reference cycles that hold tensors, or call gc.collect().",
 )
+WEIGHTS_ON_HOST = _declare(
+    "weights-on-host",
+    "Some weights were not on the GPU when their model ran, and are no part of the need. "
+    'device_map="auto" offloads those that do not fit.',
+    "If the whole model is to be on the GPU, put it there and run again.",
+)
 NCCL_BUFFERS = _declare(
     "nccl-buffers",
     "NCCL's own buffers are not included. They lie outside torch's allocator.",

@@ -83,7 +83,7 @@ NOTE_CODES = """
     predicted-cpu resized-storage setup-on-host several-gpus sparse-tensors tracer-replaced
     uncounted-collective uncounted-flops uneven-growth uneven-peaks unreadable-storage whole-gpu
     cudnn-workspace unmodelled-call virtual-gpu past-out-of-memory need-estimated still-growing
-    idle-optimizer cycles-freed nccl-buffers several-processes partly-attributed
+    idle-optimizer cycles-freed nccl-buffers several-processes partly-attributed weights-on-host
 """
 
 

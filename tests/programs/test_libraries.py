@@ -21,7 +21,8 @@ LORA = LAYERS * 2 * 2 * RANK * WIDTH
 def run(folder, script, *arguments):
     ran = run_script(folder, (SCRIPTS / f"{script}.py").read_text(), *arguments)
     assert ran.status == 0, ran.stderr
-    assert {"partly-attributed", "need-estimated", "tracer-replaced"}.isdisjoint(ran.note_codes)
+    doubts = {"partly-attributed", "need-estimated", "tracer-replaced", "weights-on-host"}
+    assert doubts.isdisjoint(ran.note_codes)
     return ran
 
 

@@ -1,12 +1,12 @@
 """Counts a program's optimizer steps."""
 
-import weakref
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_torchmem.torch_compat.whole_program import outside_dynamo
 
@@ -23,7 +23,7 @@ class OptimizerSteps:
     def __init__(self, on_step: Callable[[], None]) -> None:
         self.count = 0
         self._on_step = on_step
-        self._made_by: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._made_by: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._has_torch_optimizer = False
 
     def install(self) -> None:

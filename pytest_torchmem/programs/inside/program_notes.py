@@ -5,14 +5,18 @@ from collections.abc import Iterable, Iterator
 from pytest_torchmem import notes
 from pytest_torchmem.notes import Note
 
-# The allocator's history has made up for what these warn of.
+# The allocator's history, or another note, has made up for what these warn of.
 _MADE_UP_FOR = (notes.OTHER_THREADS, notes.META_TENSORS, notes.RESIZED_STORAGE, notes.BACKWARD_ONLY)
 _LINES_NAMED = 5
+_FEW_WEIGHTS = 16 * 2**20
 
 
-def program_notes(recorded: Iterable[Note]) -> tuple[Note, ...]:
+def program_notes(recorded: Iterable[Note], host_weights: int) -> tuple[Note, ...]:
     """Each once. All the lines that read a made-up value are in one note."""
     found = list(dict.fromkeys(recorded))
+    # accelerate leaves meta tensors in the place of the weights that it offloads.
+    if notes.META_TENSORS in found or host_weights > _FEW_WEIGHTS:
+        found.append(notes.WEIGHTS_ON_HOST)
     dropped = {note.code for note in (*_MADE_UP_FOR, notes.MADE_UP_VALUE)}
     says_nccl = notes.NCCL_BUFFERS in found
     kept = [

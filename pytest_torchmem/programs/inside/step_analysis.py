@@ -51,6 +51,10 @@ class StepAnalysis:
             measured = replace(measured, **{f: getattr(last, f) for f in _OF_LAST_STEP})
         return name, measured
 
+    def host_weights(self, device: str) -> int:
+        """The weights on the CPU, in the device's fullest step."""
+        return self._fullest[device][1].figures.devices["cpu"].attributed["weights"].total
+
     def ran_out(self, device: str, request: int) -> tuple[str, Source] | None:
         """The name of the step in which the device first ran out, and where in it."""
         if device not in self._ran_out:

@@ -104,11 +104,12 @@ class VerdictBuilder:
         needed = need.needed
         if need.was_refused:
             needed = max(needed, torch.cuda.memory_allocated(need.ordinal) + request, measured.peak)
+        found = [*measured.notes, *self._notes(need, device)]
         measured = replace(
             measured,
             reserved=need.reserved if need.fits else needed,
             headroom=self._usable - needed,
-            notes=program_notes([*measured.notes, *self._notes(need, device)]),
+            notes=program_notes(found, self.analysis.host_weights(device)),
         )
         can_replay = need.is_exact and not need.was_refused and self.facts.error is None
         replayer = Replayer(need.ordinal) if can_replay else None
