@@ -1,6 +1,7 @@
 """What can spoil a recording ends as a note or an error, never as a wrong figure alone."""
 
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -100,3 +101,28 @@ def test_a_data_loaders_workers_run_undisturbed():
         ):
             model(batch)
     assert step.flops == 2 * 16 * 8 * 8
+
+
+def raise_timeout(number, frame):
+    raise TimeoutError
+
+
+def raise_timeout_with_any_arguments(*arguments):
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("handler", [raise_timeout, raise_timeout_with_any_arguments])
+def test_a_signal_handlers_exception_reaches_the_block_from_inside_the_recorder(handler):
+    class Interrupted(torch.nn.Linear):
+        def modules(self):  # Only the recorder calls this.
+            signal.raise_signal(signal.SIGUSR1)
+
+    model, before = Interrupted(4, 4), signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError), measure():
+            model(torch.ones(4))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    with measure() as step:
+        torch.ones(256)
+    assert step.peak == 256 * 4

@@ -94,8 +94,9 @@ class ProfilerRecorder(Recorder):
         try:
             self._consume(self._reader.translate(results))
         except Exception as error:
-            self._tracer.fail(error)
+            self._tracer.active = False
             PROFILER.drop(self)
+            self._tracer.fail(error)
 
     def flush(self) -> None:
         PROFILER.flush()

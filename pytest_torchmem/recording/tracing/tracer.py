@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_tb
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -105,7 +106,15 @@ class Tracer:
         return current is self._trace_function
 
     def fail(self, error: Exception) -> None:
-        self.active, self.error = False, self.error or error
+        """Ends the recording. The traced code gets the error only if it is that code's own."""
+        self.active = False
+        if _is_from_signal_handler(error):
+            self.error = self.error or MeasurementError(
+                f"a signal handler raised {type(error).__name__} while the recorder was at work. "
+                "Let it raise outside the measured block."
+            )
+            raise error
+        self.error = self.error or error
 
     def raise_if_failed(self) -> None:
         if isinstance(error := self.error, MeasurementError):
@@ -154,6 +163,17 @@ class Tracer:
     def _on_compiler(self, frame: FrameType) -> OnReturn:
         self._compiling = True
         return lambda value: setattr(self, "_compiling", False)
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Python runs a handler inside whatever is running, and passes it a number and that frame."""
+    for frame, _ in walk_tb(error.__traceback__):
+        name, _, _ = str(frame.f_globals.get("__name__")).partition(".")
+        if name != "pytest_torchmem" and frame.f_back is not None:
+            for value in frame.f_locals.values():
+                if any(one is frame.f_back for one in (value if type(value) is tuple else [value])):
+                    return True
+    return False
 
 
 class CallRefused(Exception):
