@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from io import FileIO
+from mmap import PAGESIZE
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -21,7 +23,11 @@ _process = cache(psutil.Process)
 
 
 def rss() -> int:
-    return int(_process(os.getpid()).memory_info().rss)
+    if sys.platform != "linux":
+        return int(_process(os.getpid()).memory_info().rss)
+    # psutil would read this through `open`, which the measured test may have mocked.
+    with FileIO("/proc/self/statm") as pages:
+        return int(pages.readall().split()[1]) * PAGESIZE
 
 
 def release_free_memory() -> None:

@@ -13,8 +13,11 @@ from pytest_torchmem.notes import MADE_UP_VALUE, Note, with_code
 
 def table(rows: Iterable[Sequence[str]], align: str, headers: Sequence[str] = ()) -> list[str]:
     """The lines of a table. ``align`` has a ``<`` or a ``>`` for each column."""
+    if not (cells := [[printable(cell) for cell in row] for row in rows]):
+        # tabulate 0.9.0 cannot align the columns of no rows.
+        return tabulate([], headers=headers, tablefmt="plain").split("\n")
     text = tabulate(
-        [[printable(cell) for cell in row] for row in rows],
+        cells,
         headers=headers,
         tablefmt="plain",
         colalign=["left" if side == "<" else "right" for side in align],

@@ -127,3 +127,13 @@ def test_a_broken_rule_is_an_error_that_names_it(x, rule):
 def test_a_target_that_can_have_no_rule(target):
     with pytest.raises((TypeError, ValueError), match=r"no operator|cannot register"):
         register_flops(target)
+
+
+@pytest.mark.parametrize("namespace", ["primitives", "fsdp_extras", "inductors", "profiler2"])
+def test_a_namespace_that_starts_like_one_of_torchs_is_the_users(namespace, x):
+    library = torch.library.Library(namespace, "DEF")
+    library.define("mm(Tensor x) -> Tensor")
+    library.impl("mm", torch.clone, "CPU")
+    with measure() as step:
+        getattr(torch.ops, namespace).mm(x.detach())
+    assert step.uncounted == (f"{namespace}::mm",)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext, suppress
+from unittest import mock
 
 import coverage
 import pytest
@@ -154,3 +155,13 @@ def test_a_long_block_leaves_no_garbage_of_ours_for_the_paused_collector():
         for _ in range(1000):
             model(batch).sum().backward()
         assert gc.collect() < 100
+
+
+def test_a_mock_of_open_gets_only_the_blocks_own_calls():
+    with measure():  # The first imports what measuring needs.
+        pass
+    with mock.patch("builtins.open", mock.mock_open()) as opened, measure() as step:
+        open("settings").close()
+        torch.ones(256)
+    opened.assert_called_once_with("settings")
+    assert step.peak == 256 * 4

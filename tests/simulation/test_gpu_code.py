@@ -247,3 +247,10 @@ def test_a_capturable_optimizer_steps(kind, states, foreach):
             model(torch.randn(8, 1024)).sum().backward()
             optimizer.step()
     assert step.optimizer == states * 1024 * 1024 * 4 + 4  # With one step counter.
+
+
+def test_the_rows_of_an_unknown_matrix_are_separate_lists():
+    with simulate():
+        rows = torch.randn(2, 2, 3, device="cuda").tolist()
+    rows[0][0].pop()
+    assert [[len(row) for row in matrix] for matrix in rows] == [[2, 3], [3, 3]]

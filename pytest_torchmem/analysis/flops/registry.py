@@ -67,9 +67,17 @@ _HEAVY_WORD = re.compile(
 _LIGHT_WORD = re.compile(
     r"upsample|reorder|pack|flatten|choice|shift|freq|fill|quantize_weight|^_thnn_|^_use_"
 )
-_NAMESPACE_WITHOUT_FLOPS = re.compile(
-    r"_c10d_functional|_dtensor|c10d|fsdp|inductor|prim|profiler|rngprims|torch::"
-)
+_NAMESPACES_WITHOUT_FLOPS = {
+    *(
+        "_c10d_functional",
+        "_c10d_functional_autograd",
+        "c10d",
+        "c10d_functional",
+        "_dtensor",
+        "fsdp",
+    ),
+    *("inductor", "inductor_prims", "prim", "prims", "rngprims", "profiler", "torch"),
+}
 _TORCH_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "sparse")
 
 
@@ -80,7 +88,7 @@ def is_heavy(name: str) -> bool:
     if namespace in _TORCH_NAMESPACES:
         return bool(_HEAVY_WORD.search(own)) and not _LIGHT_WORD.search(own)
     is_custom = bool(is_operator) and namespace.isidentifier()
-    return is_custom and not _NAMESPACE_WITHOUT_FLOPS.match(name)
+    return is_custom and namespace not in _NAMESPACES_WITHOUT_FLOPS
 
 
 def needs_shapes(name: str) -> bool:

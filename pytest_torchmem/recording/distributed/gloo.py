@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from types import FrameType
 
@@ -120,7 +121,8 @@ def in_process_group() -> bool:
 def _status(thread: str) -> tuple[bytes, bytes]:
     """A thread's name and state; both empty once it has ended."""
     try:
-        head, _, rest = (_THREADS / thread / "stat").read_bytes().rpartition(b") ")
+        with FileIO(_THREADS / thread / "stat") as stat:  # The test may have mocked `open`.
+            head, _, rest = stat.readall().rpartition(b") ")
     except OSError:
         return b"", b""
     return head.partition(b"(")[2], rest[:1]

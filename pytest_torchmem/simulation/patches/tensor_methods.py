@@ -1,7 +1,7 @@
 """The methods that move or read a tensor, made to work on a fake one."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -137,10 +137,7 @@ class TensorMethods:
     def _tolist(self, original: _Method, tensor: Tensor) -> Any:
         if self._is_known(tensor):
             return self._read(tensor, tolist)
-        nested: Any = UnknownScalar(MADE_UP_NUMBER)
-        for length in reversed(tensor.shape):
-            nested = [nested] * length
-        return nested
+        return _nested_lists(tensor.shape, UnknownScalar(MADE_UP_NUMBER))
 
     def _numpy(self, original: _Method, tensor: Tensor, **kwargs: Any) -> Any:
         if self._is_known(tensor):
@@ -191,3 +188,9 @@ def _new_parameter(
 def _swap(original: _Method, first: Tensor, second: Tensor) -> None:
     both_fake = type(first) is type(second) is FakeTensor
     (swap if both_fake else original)(first, second)
+
+
+def _nested_lists(shape: Sequence[int], value: object) -> Any:
+    if len(shape) < 2:
+        return [value] * shape[0] if shape else value
+    return [_nested_lists(shape[1:], value) for _ in range(shape[0])]
