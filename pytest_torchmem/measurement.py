@@ -72,6 +72,7 @@ class Measurement(Figures, _Named):
     uncounted: tuple[str, ...]
     notes: tuple[Note, ...]
     _timeline: tuple[TimelinePoint, ...] = field(default=(), compare=False, kw_only=True)
+    _depends_on: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __repr__(self) -> str:
         if not is_complete(self):
@@ -111,6 +112,11 @@ def across_layers(sources: Iterable[Source]) -> list[Source]:
 def timeline_of(measurement: Measurement) -> tuple[TimelinePoint, ...]:
     """Empty unless an HTML report was asked for."""
     return measurement._timeline
+
+
+def depends_on(measurement: Measurement) -> Mapping[str, str]:
+    """The facts about this machine by which torch chose kernels that give other figures."""
+    return measurement._depends_on
 
 
 def source_lines(sources: Iterable[Source], unit: Unit) -> list[str]:
