@@ -23,7 +23,7 @@ class OptimizerSteps:
     def __init__(self, on_step: Callable[[], None]) -> None:
         self.count = 0
         self._on_step = on_step
-        self._made_by: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._made_by: Any = WeakIdKeyDictionary()
         self._has_torch_optimizer = False
 
     def install(self) -> None:
