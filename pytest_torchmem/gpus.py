@@ -1,5 +1,6 @@
 """The table of GPUs, for ``simulate`` and for the virtual GPU."""
 
+import os
 import re
 from dataclasses import KW_ONLY, dataclass
 
@@ -18,7 +19,7 @@ class Gpu:
 
     ``memory`` is its total, or ``None`` for no limit, and ``overhead`` the part of that which
     torch's allocator cannot have. CUDA's compute ``capability`` decides the attention kernels and
-    cuBLAS's workspace. Only the virtual GPU uses ``multiprocessors`` and ``torch_name``.
+    cuBLAS's workspace. ``torch.cuda`` also reports ``multiprocessors`` and ``torch_name``.
     """
 
     name: str
@@ -117,6 +118,8 @@ def find_gpu(gpu: str | Gpu) -> Gpu:
 
 def cublas_workspace(gpu: Gpu) -> int:
     """What each thread keeps after its first product, by torch's CublasHandlePool.cpp."""
+    if buffers := re.findall(r":([0-9]+):([0-9]+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return sum(int(kibibytes) * int(count) for kibibytes, count in buffers) * 1024
     return 32 * MiB if gpu.capability >= (9, 0) else (2 * 4096 + 8 * 16) * 1024
 
 

@@ -206,6 +206,18 @@ HOST_TENSOR = _declare(
     "A tensor from before the simulate block was used, and does not count as GPU memory.",
     'Move it with .cuda() or .to("cuda"), or make it inside the block.',
 )
+MAYBE_ON_HOST = _declare(
+    "maybe-on-host",
+    "{line} made {size} that was never moved to the GPU, but simulate counts it as GPU memory. "
+    "The figures may be too high.",
+    'If it stays on the host, make it before the simulate block. If not, give it device="cuda".',
+)
+LIBRARY_SAW_NO_GPU = _declare(
+    "library-saw-no-gpu",
+    "{library} looked for a GPU, and libraries do not see the simulated one. It may have taken its "
+    "CPU path, for example without mixed precision.",
+    "Use the virtual GPU (--torchmem-gpu), which libraries do see.",
+)
 OFFLOADING = _declare(
     "offloading",
     "Tensors were moved to the host, but simulate still counts them as GPU memory.",

@@ -44,6 +44,11 @@ class EventRouter(EventLog):
         if self.gpu.is_cuda:
             self.emit(notes.OFFLOADING)
 
+    def note_from_now_on(self, note: notes.Note) -> None:
+        if note not in self._lasting_notes:
+            self._lasting_notes.append(note)
+            self.emit(note)
+
     def flush(self, operator: str = "", *, computes: bool = False) -> None:
         """``operator`` has just run. If it ``computes``, as a matmul does, then setup is over."""
         self.early_free = None

@@ -52,6 +52,8 @@ class SimulationRecorder(Recorder):
             )
         self._router.emit()
         self._router.end_setup()
+        if not self._router.queues:
+            self._mode.placement.forget_freed()
         self._queue += self._router.opening_events()
         self._router.queues[self] = self._queue
         undo.callback(self._router.queues.pop, self)
@@ -75,6 +77,10 @@ class SimulationRecorder(Recorder):
     def poll(self, frame: FrameType) -> None:
         if len(self._queue) > _EVENTS_PER_CHUNK and not (in_backward() or self._mode.depth):
             self.flush()
+
+    def end_step(self) -> None:
+        self._emit(*self._mode.placement.notes())
+        super().end_step()
 
     def end_warmup(self) -> None:
         self._queue += self._router.opening_events()

@@ -14,11 +14,17 @@ from pytest_torchmem.simulation.fake.dispatch_mode import HOST, OperatorCall, Re
 from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.kernels.kernel import Kernel
 from pytest_torchmem.simulation.kernels.registry import KERNELS, kernel_of
+from pytest_torchmem.simulation.placement import Placement
 from pytest_torchmem.simulation.values.known_values import KnownValues
 from pytest_torchmem.simulation.values.unknown_scalar import needs_data
 from pytest_torchmem.torch_compat import modes
 from pytest_torchmem.torch_compat.autograd import in_backward
-from pytest_torchmem.torch_compat.dispatcher import LIFT_FRESH, READ_SCALAR, find_operator
+from pytest_torchmem.torch_compat.dispatcher import (
+    LIFT_FRESH,
+    READ_SCALAR,
+    find_operator,
+    only_changes_views,
+)
 from pytest_torchmem.torch_compat.tensors import is_view
 
 _SCALAR_BYTES = 8
@@ -36,6 +42,7 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
             KnownValues(),
             before_each_operator,
         )
+        self.placement = Placement()
         self._on_cuda = router.gpu.is_cuda
         self.composites = {
             getattr(find_operator(name), kernel.overload): kernel
@@ -51,6 +58,7 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
     def _dispatch(self, call: OperatorCall) -> Any:
         self._before_each_operator()
         if self._is_host_work(call):
+            call.kwargs.pop("pin_memory", None)  # That would take a real GPU.
             with modes.without_fake_mode():
                 return call.run()
         if not modes.fake_mode_is_on():
@@ -61,9 +69,13 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
             self.router.end_setup()
         elif self.router.early_free:
             self.router.flush(call.name)
+        device = call.kwargs.get("device")
         self.depth += 1
         try:
-            return super()._dispatch(call)
+            result = super()._dispatch(call)
+            if self._on_cuda and not only_changes_views(call.operator):
+                self.placement.follow(call, result, device)
+            return result
         finally:
             self.depth -= 1
             if not self.router.early_free:
@@ -128,8 +140,9 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
         if kernel.note:
             self.router.emit(kernel.note)
         try:
-            has_own_results = self._on_cuda and not call.kwargs  # With out=, it has none.
-            result = kernel.results(*args) if kernel.results and has_own_results else call.run()
+            results = kernel.shape_rule or (self._on_cuda and kernel.results)
+            # With out=, it has no results of its own.
+            result = results(*args) if results and not call.kwargs else call.run()
         except modes.NEEDS_VALUES:
             return self._compute_from_values(call)
         self.values.follow(call, result)

@@ -10,8 +10,9 @@ from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.simulation.event_router import EventRouter
 from pytest_torchmem.simulation.fake.restore_state import clear_leaked_fakes
 from pytest_torchmem.simulation.memory.simulated_gpu import SimulatedGpu
-from pytest_torchmem.simulation.patches import autocast, torch_cuda
+from pytest_torchmem.simulation.patches import autocast, saving, torch_cuda
 from pytest_torchmem.simulation.patches.libraries import LibraryPatches, without_compilers
+from pytest_torchmem.simulation.patches.loading import Loading
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.patches.process_group import init_fake_process_group
 from pytest_torchmem.simulation.patches.tensor_methods import TensorMethods
@@ -30,8 +31,7 @@ class Simulator:
         self.fit_was_checked = False
         """Whether a measurement in the block has checked for running out of memory."""
         self._world_size, self._patcher = world_size, Patcher()
-        self._libraries = LibraryPatches(self._patcher)
-        self.mode = SimulationMode(self.router, self._libraries.patch_new_imports)
+        self.mode = SimulationMode(self.router, self._patcher.patch_new_imports)
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
@@ -46,7 +46,9 @@ class Simulator:
             patcher.enter_context(lifting_on_the_cpu())
             if self._world_size > 1:
                 init_fake_process_group(patcher, self._world_size)
-            self._libraries.install(self.router)
+            LibraryPatches(patcher, self.router).install()
+            saving.install(patcher)
+            Loading().install(patcher)
             TensorMethods(self.mode).install(patcher)
             if self.gpu.is_cuda:
                 torch_cuda.install(patcher, self.router)

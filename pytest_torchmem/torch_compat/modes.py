@@ -65,6 +65,11 @@ def lifting_on_the_cpu() -> Iterator[None]:
         _C._set_only_lift_cpu_tensors(before)
 
 
+def guard_data_pointers(mode: FakeTensorMode) -> None:
+    """C++ code that asks where a fake tensor's data is then raises, and does not write to null."""
+    mode._allow_unsafe_data_ptr_access = False
+
+
 def quiet_fake_tensors() -> AbstractContextManager[object]:
     """Fake tensors log a traceback for each error, besides raising it."""
     return patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True)

@@ -1,6 +1,8 @@
 """The private functions and lists of torch that ``simulate`` patches, as (owner, attribute)."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +11,32 @@ import torch
 _OPTIMIZER: Any = import_module("torch.optim.optimizer")
 PARSE_TO = (torch._C._nn, "_parse_to")
 TRUNCATED_NORMAL = (torch.nn.init, "_no_grad_trunc_normal_")
+OPEN_ZIP_CHECKPOINT = (torch.serialization, "_open_zipfile_writer")
+OPEN_PLAIN_CHECKPOINT = (torch.serialization, "_open_file_like")
+CHECKPOINT_READERS = [(torch.serialization, "_load"), (torch.serialization, "_legacy_load")]
+"""Their second argument is ``map_location``."""
+PLACE_LOADED_TENSOR = (torch._utils, "_restore_device_fake_mode")
+
+
+def origin_in_checkpoint(tensor: torch.Tensor) -> tuple[str, int | None]:
+    """Of a tensor that was loaded without data: its device, and where its storage lies."""
+    storage: Any = tensor.untyped_storage()
+    return storage._fake_device or "cpu", storage._checkpoint_offset
+
+
+@contextmanager
+def standing_in_for_factory(name: str, patch: Callable[[], None]) -> Iterator[None]:
+    """``with torch.device`` and TorchScript know a factory such as ``torch.tensor`` by identity."""
+    builtins = import_module("torch.jit._builtins")._get_builtin_table()
+    import_module("torch.utils._device")._device_constructors()  # It caches them on first use.
+    operator = builtins.get(id(getattr(torch, name)))
+    patch()
+    key = id(getattr(torch, name))
+    builtins[key] = operator
+    try:
+        yield
+    finally:
+        del builtins[key]
 
 
 def optimizers_device_lists() -> list[tuple[object, str]]:

@@ -88,6 +88,7 @@ DISPATCH_WRAPPERS = ("torch._compile", "torch._dynamo.", "torch._ops", "torch.ut
 HOST_ONLY = ("torch.utils.data.", "torch.distributed.device_mesh", "torch.distributed._mesh_layout")
 """Modules that draw samples or arrange ranks, with tensors that are never on a GPU."""
 SAFE_ANSWERS = {
+    ("transformers.generation.utils", "_get_logits_processor"): False,
     ("transformers.modeling_utils", "warn_if_padding_and_no_attention_mask"): False,
     ("torch.optim._adafactor", "_single_tensor_adafactor"): False,
     ("torch.optim._adafactor", "_multi_tensor_adafactor"): False,

@@ -134,3 +134,38 @@ def test_cublas_workspaces_are_no_part_of_any_gated_figure(gpu, workspace):
         x = torch.randn(128, 128, requires_grad=True)
         step = measure_steps(lambda: torch.autograd.grad(x @ x, x, x), warmup=0)
     assert (step.workspace, step.leak, step.retained) == (2 * workspace, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("setting", "workspace"), [(":4096:8", 32 * MiB), (":16:8:1024:1", MiB + 16 * 8 * 1024)]
+)
+def test_cublas_workspaces_follow_the_environment(setting, workspace, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", setting)
+    with simulate("a100-40gb"):
+        x = torch.randn(128, 128, requires_grad=True)
+        step = measure_steps(lambda: torch.autograd.grad(x @ x, x, x), warmup=0)
+    assert step.workspace == 2 * workspace
+
+
+@pytest.mark.parametrize(
+    ("name", "multiprocessors", "has_bf16"),
+    [("NVIDIA A100-SXM4-80GB", 108, True), ("Tesla T4", 40, False)],
+)
+def test_torch_cuda_describes_the_gpu(name, multiprocessors, has_bf16):
+    with simulate(name):
+        properties = torch.cuda.get_device_properties(0)
+        assert torch.cuda.get_device_name() == properties.name == name
+        assert properties.multi_processor_count == multiprocessors
+        assert torch.cuda.is_bf16_supported()
+        assert torch.cuda.is_bf16_supported(including_emulation=False) == has_bf16
+        with pytest.raises(AttributeError, match="The virtual GPU"):
+            _ = properties.clock_rate
+
+
+def test_a_gpu_named_cpu_has_baselines_of_its_own():
+    def device(gpu):
+        with simulate(gpu), measure() as step:
+            torch.empty(1)
+        return step.device
+
+    assert (device("cpu"), device(Gpu("cpu", None))) == ("simulated:cpu", "simulated:cpu-gpu")

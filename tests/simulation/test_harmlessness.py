@@ -21,7 +21,7 @@ from tests.support import workloads
 def state_of_torch():
     owners = (
         *(torch, torch.cuda, torch.utils, torch.Tensor, torch.UntypedStorage, distributed),
-        *(nn.init, nn.Parameter, FakeTensor),
+        *(nn.init, nn.Parameter, FakeTensor, torch.serialization, torch._utils),
         *(module for module, _ in patch_targets.optimizers_device_lists()),
     )
     return (

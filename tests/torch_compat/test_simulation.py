@@ -6,9 +6,11 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_torchmem.simulation.patches import autocast
 from pytest_torchmem.torch_compat import patch_targets
+from pytest_torchmem.torch_compat.attention import chosen_priority
 from pytest_torchmem.torch_compat.autograd import latest_sequence, running_node
 from pytest_torchmem.torch_compat.dispatcher import (
     PADDING_CHECK,
@@ -58,6 +60,22 @@ def test_fake_tensors():
         with pytest.raises(NEEDS_VALUES) as caught:
             needs_values()
         assert name_of(caught.value.func).startswith("aten::")
+
+
+def test_the_order_of_attention_kernels():
+    assert chosen_priority() is None
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        assert chosen_priority()[:2] == [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+
+
+def test_a_tensor_that_is_loaded_without_data_knows_its_origin(tmp_path):
+    whole = torch.ones(8)
+    torch.save([whole, whole[:2], torch.ones(8)], tmp_path / "tensors.pt")
+    with FakeTensorMode():
+        loaded = torch.load(tmp_path / "tensors.pt")
+    first, part, other = map(patch_targets.origin_in_checkpoint, loaded)
+    assert first == part != other
+    assert first[0] == "cpu"
 
 
 def test_dispatch_modes_can_be_switched_off():

@@ -1,16 +1,14 @@
 """Questions about a running frame: is it user code, and is it inside an operator?"""
 
-import os
 import sys
-import sysconfig
 from types import FrameType
 
 from pytest_torchmem.events import SourceLine
 from pytest_torchmem.recording.tracing.tracer import running_frames
+from pytest_torchmem.source_files import is_installed, is_standard_library
 from pytest_torchmem.torch_compat.autograd import in_backward, saved_tensor_hooks_active
 from pytest_torchmem.torch_compat.traced_functions import PLAIN_CALLERS, RECORD_RANGE
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NEVER_USER_CODE = {"torch", "pytest_torchmem"}
 _TORCH_GLOBALS = {"torch", "nn", "Tensor"}
 _PLAIN_DUNDERS = {"__call__", "__enter__", "__exit__", "__init__", "__iter__", "__next__"}
@@ -29,11 +27,12 @@ def is_user_code(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     package = module_name(frame).partition(".")[0]
     # A named tuple's constructor is generated code, and our own events are such tuples.
-    if package in _NEVER_USER_CODE or package.startswith("namedtuple_"):
+    is_named_tuple = filename == "<string>" and package.startswith("namedtuple_")
+    if package in _NEVER_USER_CODE or is_named_tuple:
         return False
-    if f"-packages{os.sep}" in filename:
+    if is_installed(filename):
         return not _TORCH_GLOBALS.isdisjoint(frame.f_globals)
-    return not filename.startswith((_STANDARD_LIBRARY, "<frozen ", "<eval_with_key>"))
+    return not (is_standard_library(filename) or filename.startswith("<eval_with_key>"))
 
 
 def running_line() -> SourceLine | None:

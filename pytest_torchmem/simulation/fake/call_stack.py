@@ -11,12 +11,20 @@ from pytest_torchmem.recording.tracing.tracer import running_frames
 from pytest_torchmem.text.tables import short_path
 from pytest_torchmem.torch_compat import traced_functions
 
+_GENERATE = "transformers.generation.utils", "generate"
+
 
 def answer_if_irrelevant() -> bool | None:
     """What to tell the code that reads an unknown value; ``None`` if the value matters."""
+    if (module_name(reader := caller()), reader.f_code.co_name) == _GENERATE:
+        return False  # Before its loop, it looks at the prompt only to warn of padding.
     answers = traced_functions.SAFE_ANSWERS
     places = ((module_name(frame), frame.f_code.co_name) for frame in _stack())
     return next((answers[place] for place in places if place in answers), None)
+
+
+def in_generate() -> bool:
+    return any((module_name(frame), frame.f_code.co_name) == _GENERATE for frame in _stack())
 
 
 def works_on_the_host() -> bool:
@@ -32,8 +40,12 @@ def import_depth() -> int:
     return sum(frame.f_code.co_name == "_find_and_load" for frame in _stack())
 
 
+def place_of(line: SourceLine | None) -> str:
+    return f"{short_path(line.filename)}:{line.lineno}" if line else "an unknown line"
+
+
 def describe_line(line: SourceLine) -> str:
-    return f"{short_path(line.filename)}:{line.lineno}  {linecache.getline(*line).strip()}"
+    return f"{place_of(line)}  {linecache.getline(*line).strip()}"
 
 
 def caller(skipping: tuple[str, ...] = traced_functions.DISPATCH_WRAPPERS) -> FrameType:

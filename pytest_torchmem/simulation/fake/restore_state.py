@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from pytest_torchmem.recording.tracking.containers import tensors_in
+from pytest_torchmem.source_files import is_standard_library
 from pytest_torchmem.torch_compat.modes import FakeTensorMode, belongs_to
 
 _MEMOIZED = type(functools.cache(len))
-_WITHOUT_TENSORS = {*sys.stdlib_module_names, "sympy", "pytest_torchmem"}
+_WITHOUT_TENSORS = {"sympy", "pytest_torchmem"}
 
 
 @contextmanager
@@ -41,7 +42,11 @@ def clear_leaked_fakes(mode: FakeTensorMode) -> None:
     """Empties each ``functools`` cache with a fake tensor, which would break a later real run."""
     for memoized in [value for value in gc.get_objects() if type(value) is _MEMOIZED]:
         package = str(getattr(memoized, "__module__", "")).partition(".")[0]
-        if package in _WITHOUT_TENSORS or not memoized.cache_info().currsize:
+        if (
+            package in _WITHOUT_TENSORS
+            or _is_standard(package)
+            or not memoized.cache_info().currsize
+        ):
             continue
         if any(belongs_to(tensor, mode) for tensor in tensors_in(gc.get_referents(memoized))):
             memoized.cache_clear()
@@ -51,10 +56,16 @@ def holds_state(value: object) -> bool:
     """Whether this object may hold a model's state, unlike a logger, a lock or an FX graph."""
     package = str(type(value).__module__).partition(".")[0]
     return isinstance(value, nn.Module | SimpleNamespace) or not (
-        isinstance(value, type | torch.Tensor)
-        or package == "torch"
-        or package in sys.stdlib_module_names
+        isinstance(value, type | torch.Tensor) or package == "torch" or _is_standard(package)
     )
+
+
+def _is_standard(package: str) -> bool:
+    """A user's own package may have a name such as ``code`` or ``trace``."""
+    if package not in sys.stdlib_module_names:
+        return False
+    filename = getattr(sys.modules.get(package), "__file__", None)
+    return filename is None or is_standard_library(filename)
 
 
 def _containers(root: object) -> Iterator[tuple[Any, list[Any]]]:

@@ -7,17 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.recording.tracking.storages import size_of
 from pytest_torchmem.simulation.kernels.layouts import CHANNELS_FIRST, copied_into
 from pytest_torchmem.simulation.memory.caching_allocator import round_up
+from pytest_torchmem.torch_compat.attention import chosen_priority
 
 _aten: Any = torch.ops.aten
 _backends: Any = torch.backends.cuda
 _ALIGNMENT = 8
-_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"
+_CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
+_EFFICIENT, _MATH = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+_FUSES_MORE_SHAPES = torch.__version__ >= "2.14"
+"""No batch, one key head for all queries, and groups of heads in the memory-efficient kernel."""
 
 
 def compose(
@@ -35,32 +40,43 @@ def compose(
     inputs = query, key, value
     if len({tensor.dtype for tensor in inputs}) > 1:
         raise RuntimeError("query, key and value must have the same dtype.")
+    if _FUSES_MORE_SHAPES and all(tensor.dim() == 3 for tensor in inputs):
+        batched = query[None], key[None], value[None], attn_mask, dropout_p, is_causal
+        return compose(gpu, *batched, scale=scale, enable_gqa=enable_gqa).squeeze(0)
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     fusable = _is_fusable(*inputs, attn_mask, enable_gqa)
-    cudnn = fusable and _cudnn_takes(gpu, *inputs, attn_mask)
-    flash = fusable and attn_mask is None and _flash_takes(gpu, *inputs, is_causal, trains)
-    efficient = fusable and _efficient_takes(gpu, *inputs)
+    takes = {
+        _CUDNN: fusable and _cudnn_takes(gpu, *inputs, attn_mask),
+        _FLASH: fusable and attn_mask is None and _flash_takes(gpu, *inputs, is_causal, trains),
+        _EFFICIENT: fusable and _efficient_takes(gpu, *inputs),
+        _MATH: _backends.math_sdp_enabled(),
+    }
+    backend = next(filter(takes.get, chosen_priority() or _default_priority(gpu)), None)
     mask = attn_mask
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
     flags = trains, dropout_p, is_causal
-    has_fallback = flash or efficient or _backends.math_sdp_enabled()
-    if cudnn and (gpu.capability[0] in (9, 10) or not has_fallback):
+    if backend == _CUDNN:
         return _aten._scaled_dot_product_cudnn_attention(*inputs, mask, *flags, scale=scale)[0]
-    if flash:
+    if backend == _FLASH:
         width = query.shape[-1]
         padded = [pad(t, (0, -width % _ALIGNMENT)) if width % _ALIGNMENT else t for t in inputs]
         output = _aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal)[0]
         return output[..., :width] if width % _ALIGNMENT else output
-    if efficient:
+    if backend == _EFFICIENT:
         if mask is not None:
             mask = _aligned(mask).expand(*query.shape[:-1], key.shape[-2])
         return _aten._scaled_dot_product_efficient_attention(*inputs, mask, *flags, scale=scale)[0]
-    if not has_fallback:
+    if backend is None:
         raise RuntimeError("none of the attention kernels that are enabled takes these inputs.")
     return _aten._scaled_dot_product_attention_math(
         *inputs, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )[0]
+
+
+def _default_priority(gpu: Gpu) -> list[SDPBackend]:
+    others = [_FLASH, _EFFICIENT, _MATH]
+    return [_CUDNN, *others] if gpu.capability[0] in (9, 10) else [*others, _CUDNN]
 
 
 def _flash_takes(
@@ -84,7 +100,7 @@ def _efficient_takes(gpu: Gpu, query: Tensor, key: Tensor, value: Tensor) -> boo
     return (
         _backends.mem_efficient_sdp_enabled()
         and (is_half or query.dtype is torch.float32)
-        and (query.shape[1] == key.shape[1] or _EFFICIENT_TAKES_GROUPS)
+        and (query.shape[1] == key.shape[1] or _FUSES_MORE_SHAPES)
         and not (query.shape[-1] % alignment or value.shape[-1] % alignment)
     )
 
@@ -111,6 +127,7 @@ def _is_half(gpu: Gpu, tensor: Tensor) -> bool:
 def _is_fusable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
     """What all the fused kernels demand."""
     inputs = query, key, value
+    gqa = gqa or (_FUSES_MORE_SHAPES and key.dim() == 4 and key.shape[1] == 1)
     return (
         all(t.dim() == 4 and t.numel() and (t.stride(-1) == 1 or t.shape[-1] == 1) for t in inputs)
         and query.shape[0] == key.shape[0] == value.shape[0]

@@ -45,6 +45,8 @@ class Kernel:
     """Its policy in ATen/autocast_mode.h. The dispatcher says whether it has one at all."""
 
     # On CUDA and on the CPU.
+    shape_rule: Callable[..., Any] | None = None
+    """Makes the results, if torch's rule for fake tensors refuses inputs that its kernels take."""
     copies: Sizes = _nothing
     """The dense copies that the kernel makes of its inputs."""
     casts_input: bool = False

@@ -27,7 +27,9 @@ class SimulatedGpu:
     def __init__(self, spec: Gpu) -> None:
         self.spec = spec
         self.is_cuda = spec is not CPU
-        self.device = f"simulated:{spec.name}"
+        # A GPU that its user calls "cpu" must not share the baselines of `simulate("cpu")`.
+        is_namesake = self.is_cuda and spec.name == CPU.name
+        self.device = f"simulated:{spec.name}{'-gpu' if is_namesake else ''}"
         self.allocator = CachingAllocator(spec.usable)
         self.out_of_memory: OutOfMemory | None = None
         self.most_allocated = self.most_reserved = 0

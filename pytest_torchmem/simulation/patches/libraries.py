@@ -1,8 +1,8 @@
 """Keeps Python code that looks at its tensors on the path that it takes with real ones."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -13,6 +13,7 @@ from pytest_torchmem.torch_compat import patch_targets
 from pytest_torchmem.torch_compat.modes import FakeTensor
 
 _TRANSFORMERS = "transformers.utils.import_utils"
+_LOADER = "transformers.core_model_loading"
 _NO_DDP = (
     "DistributedDataParallel cannot be simulated. Simulate the bare model: DDP adds one copy of "
     "the gradients, or none with gradient_as_bucket_view=True."
@@ -22,12 +23,11 @@ _NO_DDP = (
 class LibraryPatches:
     """Patches the parts of torch and transformers that treat fake tensors differently."""
 
-    def __init__(self, patcher: Patcher) -> None:
-        self._patcher = patcher
-        self._patched_transformers = False
+    def __init__(self, patcher: Patcher, router: EventRouter) -> None:
+        self._patcher, self._router = patcher, router
 
-    def install(self, router: EventRouter) -> None:
-        patcher = self._patcher
+    def install(self) -> None:
+        patcher, router = self._patcher, self._router
         for types in patch_targets.foreach_type_lists():
             types.append(FakeTensor)
             patcher.callback(types.remove, FakeTensor)
@@ -48,14 +48,21 @@ class LibraryPatches:
             return original(compiler)
 
         patcher.wrap(*patch_targets.compiler_entry(), note_compiled)
+        patcher.wrap(torch.autograd.graph.save_on_cpu, "__enter__", self._note_offloading)
+        # Otherwise it would build a mask, and so lose flash attention.
+        patcher.wrap_once_imported(_TRANSFORMERS, "is_fake_tensor", lambda original, tensor: False)
+        patcher.wrap_once_imported(_LOADER, "is_env_variable_true", _loading_on_this_thread)
+        patcher.wrap_once_imported("accelerate.accelerator", "Accelerator.prepare", self._prepare)
 
-    def patch_new_imports(self) -> None:
-        """Called for every operator, as a library may be imported inside the block."""
-        module = None if self._patched_transformers else sys.modules.get(_TRANSFORMERS)
-        if hasattr(module, "is_fake_tensor"):
-            self._patched_transformers = True
-            # Otherwise it would build a mask, and so lose flash attention.
-            self._patcher.replace(module, "is_fake_tensor", lambda tensor: False)
+    def _note_offloading(self, original: Callable[[object], object], hooks: object) -> object:
+        self._router.note_offloading()
+        return original(hooks)
+
+    def _prepare(self, original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """accelerate looks for a GPU once in a process, which may have been before the block."""
+        if self._router.gpu.is_cuda and accelerator.device.type == "cpu":
+            self._router.note_from_now_on(notes.LIBRARY_SAW_NO_GPU.format(library="accelerate"))
+        return original(accelerator, *args, **kwargs)
 
 
 @contextmanager
@@ -64,6 +71,11 @@ def without_compilers() -> Iterator[None]:
     # learn from this run, and fuse operators into kernels that need data.
     with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         yield
+
+
+def _loading_on_this_thread(is_set: Callable[[str], bool], variable: str) -> bool:
+    """``from_pretrained`` would move weights on other threads, which are not simulated."""
+    return variable == "HF_DEACTIVATE_ASYNC_LOAD" or is_set(variable)
 
 
 def _with_the_cpu(devices: Callable[..., list[str]], *args: object, **kwargs: object) -> list[str]:

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
 from pytest_torchmem.recording.tracing.frames import running_line
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES
-from pytest_torchmem.simulation.fake.call_stack import answer_if_irrelevant
+from pytest_torchmem.simulation.fake import call_stack
 from pytest_torchmem.simulation.fake.dispatch_mode import HOST
 from pytest_torchmem.simulation.patches.patcher import Patcher
 from pytest_torchmem.simulation.simulation_mode import SimulationMode
@@ -18,12 +19,19 @@ from pytest_torchmem.simulation.values.unknown_scalar import (
     UnknownScalar,
     needs_data,
 )
+from pytest_torchmem.source_files import is_installed
 from pytest_torchmem.text.tables import made_up_value
 from pytest_torchmem.torch_compat import patch_targets
-from pytest_torchmem.torch_compat.modes import FakeTensor, without_dispatch_modes
+from pytest_torchmem.torch_compat.modes import (
+    FakeTensor,
+    guard_data_pointers,
+    without_dispatch_modes,
+)
 from pytest_torchmem.torch_compat.tensors import swap, tolist
 
 _Method = Callable[..., Any]
+OF_FAKES = torch.device("cpu")
+"""Every fake tensor's ``device``. Its identity tells ``x.to(y.device)`` from a move to the host."""
 _NO_LAZY_LAYERS = "lazy layers cannot be simulated. Use nn.Linear for nn.LazyLinear, and so on."
 
 
@@ -44,10 +52,18 @@ class TensorMethods:
             "numpy": self._numpy,
             "__float__": self._float,
             "__format__": self._format,
+            "__dlpack__": self._dlpack,
         }
         for name, wrapper in wrappers.items():
             patcher.wrap(Tensor, name, wrapper)
         patcher.replace(Tensor, "cuda", _cuda)
+        guard_data_pointers(self._mode.fakes.mode)
+        # Python code mostly asks for addresses to compare them, or to check their alignment.
+        patcher.replace(FakeTensor, "data_ptr", lambda t: t.storage_offset() * t.element_size())
+        patcher.wrap(torch.UntypedStorage, "data_ptr", _address)
+        patcher.enter_context(
+            patch.object(FakeTensor, "device", _marking(vars(FakeTensor)["device"]))
+        )
         patcher.wrap(FakeTensor, "tolist", self._tolist)
         patcher.wrap(FakeTensor, "__deepcopy__", self._deepcopy)
         patcher.wrap(*patch_targets.PARSE_TO, self._parse_to)
@@ -63,14 +79,28 @@ class TensorMethods:
         if args and (isinstance(args[0], str | torch.device) or type(args[0]) is int):
             kwargs = dict(zip(("device", "dtype", "non_blocking", "copy"), args)) | kwargs  # noqa: B905
             args = ()
-        if (named := kwargs.get("device")) == "cpu":
-            self._note_offloading(tensor)
-        elif named is not None and (device := _as_device(named)).type == "cuda":
-            self._router.check_device_index(device)
-            tensor, kwargs["device"] = self._mode.to_fake(tensor), HOST
-            if any(held.device == "cpu" for held in self._mode.storages.storages_of([tensor])):
-                kwargs["copy"] = True
-        return original(tensor, *args, **kwargs)
+        named = args[0].device if args and isinstance(args[0], Tensor) else kwargs.get("device")
+        if named is None:
+            return original(tensor, *args, **kwargs)
+        names_cuda = (device := as_device(named)).type == "cuda"
+        if not (names_cuda or (named is OF_FAKES and self._router.gpu.is_cuda)):
+            if named == "cpu" or (device == HOST and self._leaves_the_gpu(tensor)):
+                self._note_offloading(tensor)
+            return original(tensor, *args, **kwargs)
+        self._router.check_device_index(device)
+        tensor, placement = self._mode.to_fake(tensor), self._mode.placement
+        kwargs |= {} if args else {"device": HOST}
+        on_host = any(held.device == "cpu" for held in self._mode.storages.storages_of([tensor]))
+        if on_host or (names_cuda and placement.is_part_of_unplaced(tensor)):
+            kwargs["copy"] = True
+        moved = original(tensor, *args, **kwargs)
+        placement.move(moved, names_cuda=names_cuda)
+        return moved
+
+    def _leaves_the_gpu(self, tensor: Tensor) -> bool:
+        """A library that sees no GPU passes ``torch.device("cpu")`` to mean where it computes."""
+        caller = call_stack.caller(skipping=("torch.",)).f_code.co_filename
+        return self._mode.placement.is_on_gpu(tensor) and not is_installed(caller)
 
     def _parse_to(self, original: _Method, *args: Any, **kwargs: Any) -> Any:
         """For ``Module.to``."""
@@ -79,15 +109,16 @@ class TensorMethods:
             self._router.note_offloading()
         elif type(named) is int:
             kwargs.pop("device", None)
-            args = _as_device(named), *args[1:]
-        return original(*args, **kwargs)
+            args = as_device(named), *args[1:]
+        device, *rest = original(*args, **kwargs)
+        named = named.device if isinstance(named, Tensor) else named
+        return OF_FAKES if named is OF_FAKES else device, *rest
 
     def _cpu(self, original: _Method, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._note_offloading(tensor)
         return original(tensor, *args, **kwargs)
 
     def _note_offloading(self, tensor: Tensor) -> None:
-        """Only for ``.cpu()`` and the string "cpu": every fake tensor's ``device`` is the CPU."""
         if tensor.numel() > 1 and not _is_real(tensor):
             self._router.note_offloading()
 
@@ -130,7 +161,7 @@ class TensorMethods:
             return original(tensor)
         return (
             UnknownScalar(MADE_UP_NUMBER)
-            if (answer := answer_if_irrelevant()) is None
+            if (answer := call_stack.answer_if_irrelevant()) is None
             else int(answer)
         )
 
@@ -148,6 +179,11 @@ class TensorMethods:
         with without_dispatch_modes():
             return torch.full(tensor.shape, MADE_UP_NUMBER, device="cpu").numpy()
 
+    def _dlpack(self, original: _Method, tensor: Tensor, **kwargs: Any) -> Any:
+        if not self._is_known(tensor):
+            raise needs_data("this array")
+        return self._read(tensor, lambda real: original(real, **kwargs))
+
     def _float(self, original: _Method, tensor: Tensor) -> float:
         if isinstance(value := tensor.item(), UnknownScalar):
             # Python demands a plain float here, and that cannot raise when it is compared.
@@ -161,6 +197,17 @@ class TensorMethods:
         return format(tensor.item(), specification)
 
 
+def _marking(device: Any) -> property:
+    def marked(tensor: Tensor) -> Any:
+        return OF_FAKES if (found := device.fget(tensor)) == OF_FAKES else found
+
+    return property(marked, device.fset)
+
+
+def _address(original: _Method, storage: torch.UntypedStorage) -> Any:
+    return 0 if storage.device.type == "meta" else original(storage)
+
+
 def _cuda(tensor: Tensor, device: Any = None, *args: Any, **kwargs: Any) -> Tensor:
     layout = kwargs.get("memory_format", torch.preserve_format)
     return tensor.to(device or "cuda", memory_format=layout)
@@ -170,7 +217,7 @@ def _is_real(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES
 
 
-def _as_device(named: Any) -> torch.device:
+def as_device(named: Any) -> torch.device:
     """A bare number is a GPU's index, which torch would refuse on a machine without one."""
     return torch.device("cuda", named) if type(named) is int else torch.device(named)
 

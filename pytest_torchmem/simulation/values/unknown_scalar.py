@@ -4,16 +4,21 @@ from typing import Any, NoReturn
 
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording.tracing.frames import running_line
-from pytest_torchmem.simulation.fake.call_stack import describe_line
+from pytest_torchmem.simulation.fake.call_stack import describe_line, in_generate
 
 MADE_UP_NUMBER = 1.0
+_GENERATE_WORKS = (
+    "generate can be simulated to its full length, with one beam: pass max_new_tokens, "
+    "eos_token_id=None and an attention_mask such as torch.ones_like(input_ids)."
+)
 
 
 def needs_data(what: str) -> MeasurementError:
     where = f"\n  at {describe_line(line)}" if (line := running_line()) else ""
+    remedy = _GENERATE_WORKS if in_generate() else "Give the step fixed shapes and branches."
     return MeasurementError(
-        f"{what} depends on data, and simulated tensors hold none.{where}\n"
-        "Give the step fixed shapes and branches, or measure it on real tensors."
+        f"{what} depends on data, and simulated tensors hold none.{where}\n{remedy} Or measure it "
+        "on real tensors, or on the virtual GPU (--torchmem-gpu), where small tensors have values."
     )
 
 

@@ -62,6 +62,28 @@ def test_the_users_choice_of_attention_holds():
         attention_kernel("h100", fp32)
 
 
+@pytest.mark.parametrize(
+    ("order", "kernel"),
+    [
+        ([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], "Bmm"),
+        ([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION], "Efficient"),
+        ([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH], "Cudnn"),
+    ],
+)
+def test_the_users_order_of_attention_kernels_holds(order, kernel):
+    with sdpa_kernel(order, set_priority=True):
+        assert attention_kernel("a100-40gb", bf16) == {kernel}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch takes the math kernel")
+def test_one_key_head_is_fused_without_enable_gqa():
+    with simulate("a100-80gb"):
+        query, key = (torch.empty(4, heads, 4096, 128, dtype=bf16) for heads in (32, 1))
+        with measure() as step:
+            functional.scaled_dot_product_attention(query, key, key)
+    assert step.peak == about(query.nbytes + 4 * 32 * 4096 * F32)
+
+
 @pytest.mark.parametrize("mask", [{}, {"attention_mask": torch.ones_like}])
 def test_transformers_keeps_flash_attention(mask):
     with simulate("a100-40gb"):
