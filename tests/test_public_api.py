@@ -191,6 +191,7 @@ def test_markers_flags_ini_options_and_the_json_report(pytester, monkeypatch):
     flags += ["--torchmem-baseline-dir=kept", "--torchmem-tolerance=1%"]
     flags += ["--torchmem-notes=error:all", "--torchmem-report=r.json"]
     flags += ["--torchmem-gpu=none", "--torchmem-world-size=none"]
+    flags += ["--torchmem-prune-uncollected"]
     project.record(*flags)
     project.run(*flags, kib=200).assert_outcomes(failed=1)
 

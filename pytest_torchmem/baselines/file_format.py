@@ -1,5 +1,6 @@
 """The text of a baseline file. Every later release must still read what this one writes."""
 
+import gc
 import json
 import re
 from collections import Counter
@@ -22,6 +23,18 @@ _LARGEST_NUMBER = 10**30
 # File, test, measurement, device, section, and then one figure or layer a line.
 _LEVELS_SPREAD_OUT = 6
 _REMEDY = "Mend the file, restore it from version control, or delete it and run --torchmem-update."
+_ENTRY_KEYS = ("automatic", "environment", "figures", "layers")
+_LAYER_KEYS = frozenset(("class", "settings", "calls", *PER_LAYER))
+_CONTAINERS = frozenset((dict, list))
+
+_TEXT = r'"[^"\\]*(?:\\.[^"\\]*)*"'
+# Up to the first key of the first entry, in any order of keys and with any spacing.
+_OPENING = re.compile(
+    rf'\s*\{{(?:\s*"(?:{VERSION_KEY}|test_file)"\s*:\s*(?:\d+|{_TEXT})\s*,){{0,2}}\s*"tests"\s*:'
+    rf'(?:\s*\{{\s*{_TEXT}\s*:){{3}}\s*\{{\s*"(?:{"|".join(_ENTRY_KEYS)})"'
+)
+_CONFLICT = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
 class BaselineFile(NamedTuple):
@@ -48,20 +61,41 @@ def dumps(contents: BaselineFile) -> str:
 
 def _lay_out(value: object, level: int) -> str:
     if level == _LEVELS_SPREAD_OUT or not isinstance(value, dict) or not value:
-        return json.dumps(value, sort_keys=True)
-    lines = [f"{json.dumps(key)}: {_lay_out(value[key], level + 1)}" for key in sorted(value)]
+        return _encode(value)
+    lines = [f"{_encode(key)}: {_lay_out(value[key], level + 1)}" for key in sorted(value)]
     indent = "\n" + "  " * level
     return f"{{{indent}  " + f",{indent}  ".join(lines) + f"{indent}}}"
 
 
+def names_a_version(text: str) -> bool:
+    return f'"{VERSION_KEY}"' in text
+
+
+def check_ends(head: str, tail: str) -> None:
+    """Refuses a large file by its two ends: parsing other JSON can take gigabytes."""
+    if version := re.match(rf'\s*\{{\s*"{VERSION_KEY}"\s*:\s*(\d{{1,9}})', head):
+        _refuse_newer(int(version[1]))
+    if not _OPENING.match(head):
+        problem = _merge_conflict(head) or "it does not begin like a baseline file"
+        raise BaselineError(f"{problem}. {_REMEDY}")
+    if not tail.rstrip().endswith("}"):
+        raise BaselineError(f"it is cut short, or has other text at its end. {_REMEDY}")
+
+
 def loads(data: bytes | str) -> BaselineFile:
-    document = _mapping(_parse(data), "the file")
-    version = document.get(VERSION_KEY)
-    if type(version) is int and version > VERSION:
-        raise BaselineError(
-            f"it has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade pytest-torchmem."
-        )
+    # Nothing here makes a cycle, and searching a large file's objects for one doubles the time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return _contents(_parse(data))
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _contents(value: object) -> BaselineFile:
+    document = _mapping(value, "the file")
+    _refuse_newer(version := document.get(VERSION_KEY))
     if type(version) is not int or version != VERSION:
         raise _wrong(VERSION_KEY, f"{VERSION}", version)
     _mapping(document, "the file", (VERSION_KEY, "test_file", "tests"))
@@ -74,15 +108,27 @@ def loads(data: bytes | str) -> BaselineFile:
     return BaselineFile(entries, _text(document.get("test_file", ""), "test_file") or None)
 
 
+def _refuse_newer(version: object) -> None:
+    if type(version) is int and version > VERSION:
+        raise BaselineError(
+            f"it has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade pytest-torchmem."
+        )
+
+
+def _merge_conflict(text: str, near: int = 0) -> str:
+    if marker := _CONFLICT.search(text, max(0, near - 2**20), near + 2**20):
+        line = text.count("\n", 0, marker.start()) + 1
+        return f"line {line}: an unresolved merge conflict"
+    return ""
+
+
 def _parse(data: bytes | str) -> object:
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        if marker := re.search(r"^(<{7}|={7}|>{7})", error.doc, re.MULTILINE):
-            line = error.doc.count("\n", 0, marker.start()) + 1
-            problem = f"line {line}: an unresolved merge conflict"
-        else:
-            problem = f"line {error.lineno}: not JSON ({error.msg})"
+        conflict = _merge_conflict(error.doc, error.pos)
+        problem = conflict or f"line {error.lineno}: not JSON ({error.msg})"
     except RecursionError:
         problem = f"it is {_TOO_DEEP}"
     except ValueError as error:
@@ -91,7 +137,7 @@ def _parse(data: bytes | str) -> object:
 
 
 def _entry(value: object, place: str) -> Entry:
-    entry = _mapping(value, place, ("automatic", "environment", "figures", "layers"))
+    entry = _mapping(value, place, _ENTRY_KEYS)
     figures = _mapping(entry.get("figures"), f"{place} > figures", IN_BASELINES)
     if not figures:
         raise _wrong(f"{place} > figures", "at least one figure", figures)
@@ -102,20 +148,37 @@ def _entry(value: object, place: str) -> Entry:
         raise _wrong(f"{place} > automatic", "true or false", automatic)
     return Entry(
         {name: _integer(n, f"{place} > {name}", least=0) for name, n in figures.items()},
-        {name: _layer(row, f"{place} > layer {name!r}") for name, row in layers.items()},
+        {name: _layer(row, place, name) for name, row in layers.items()},
         {name: _text(text, f"{place} > {name}") for name, text in environment.items()},
         automatic,
     )
 
 
-def _layer(value: object, place: str) -> LayerEntry:
-    row = dict(_mapping(value, place, ("class", "settings", "calls", *PER_LAYER)))
-    class_name = _text(row.pop("class", None), f"{place} > class")
-    settings = _mapping(row.pop("settings", {}), f"{place} > settings")
-    for name, setting in settings.items():
-        _check_setting(setting, f"{place} > {name}", level=_LEVEL_OF_SETTINGS + 1)
-    amounts = {name: _integer(n, f"{place} > {name}") for name, n in row.items()}
-    return LayerEntry(class_name, settings, amounts)
+def _layer(row: Any, entry_place: str, name: str) -> LayerEntry:
+    """Layers are most of a file, so a sound one is taken as it is, without naming its places."""
+    if type(row) is not dict or not row.keys() <= _LAYER_KEYS:
+        _mapping(row, f"{entry_place} > layer {name!r}", sorted(_LAYER_KEYS))
+    class_name, settings = row.pop("class", None), row.pop("settings", {})
+    if not (type(class_name) is str and type(settings) is dict and _are_plain(settings, row)):
+        place = f"{entry_place} > layer {name!r}"
+        _text(class_name, f"{place} > class")
+        for key, setting in _mapping(settings, f"{place} > settings").items():
+            _check_setting(setting, f"{place} > {key}", level=_LEVEL_OF_SETTINGS + 1)
+        for key, amount in row.items():
+            _integer(amount, f"{place} > {key}")
+    return LayerEntry(class_name, settings, row)
+
+
+def _are_plain(settings: dict[str, object], amounts: dict[str, object]) -> bool:
+    for amount in amounts.values():
+        if type(amount) is not int or abs(amount) > _LARGEST_NUMBER:
+            return False
+    for setting in settings.values():
+        if type(setting) is dict or (
+            type(setting) is list and not _CONTAINERS.isdisjoint(map(type, setting))
+        ):
+            return False
+    return True
 
 
 def _check_setting(value: object, place: str, level: int) -> None:

@@ -47,7 +47,7 @@ def unused_by_missing_test(
 ) -> Iterator[UnusedEntry]:
     """A test that has only ever run on a GPU may exist only where there is one."""
     if all(needs_gpu(key.device) for key in recorded):
-        keep_reason = keep_reason or "its test may exist only where there is such a device"
+        keep_reason = "its test may exist only where there is such a device"
     return (UnusedEntry(file, key, keep_reason) for key in recorded)
 
 
@@ -56,8 +56,9 @@ def unused_by_missing_files(
 ) -> Iterator[UnusedEntry]:
     """The entries of test files that have been deleted."""
     # A run with the wrong root directory must not take every test file for deleted.
-    roots = (root, *store.directory.parents)
-    for file in store.files():
+    roots = (root, *store.directory.parents, *store.directory.resolve().parents)
+    # A linked folder may be shared with another project, which has other test files.
+    for file in store.files(follow_links=False):
         if not _is_absent(root / f"{file.removesuffix('.json')}.py"):
             continue
         try:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from pytest_torchmem.baselines import file_format
 from pytest_torchmem.baselines.entries import Entry, EntryKey
@@ -16,6 +17,8 @@ from pytest_torchmem.text.units import BYTES
 
 _LOCK = ".torchmem.lock"
 _LOCK_TIMEOUT = 120  # Seconds.
+_END_BYTES = 2**20
+"""A larger file is parsed only if this much of each end looks like a baseline file."""
 
 
 class BaselineStore:
@@ -27,9 +30,22 @@ class BaselineStore:
         self._tests: dict[str, dict[str, dict[EntryKey, Entry]]] = {}
         self._devices: dict[str | None, bool] = {}
 
-    def files(self) -> list[str]:
-        paths = self.directory.rglob("*.json")
-        return sorted(path.relative_to(self.directory).as_posix() for path in paths)
+    def files(self, *, follow_links: bool = True) -> list[str]:
+        found: list[str] = []
+        visited = set()
+        for folder, subfolders, names in os.walk(self.directory, followlinks=follow_links):
+            if (real := os.path.realpath(folder)) in visited:
+                subfolders.clear()
+                continue
+            visited.add(real)
+            inside = Path(folder).relative_to(self.directory)
+            found += ((inside / name).as_posix() for name in names if name.endswith(".json"))
+        return sorted(found)
+
+    def refuse(self, file: str, reason: str) -> None:
+        """From now on, reading the file fails as if it were damaged."""
+        self._forget(file)
+        self._contents[file] = reason
 
     def contents(self, file: str) -> BaselineFile:
         if file not in self._contents:
@@ -53,8 +69,7 @@ class BaselineStore:
     def has_any(self, device: str | None = None) -> bool:
         """Whether the project has a baseline, of whichever test, for this device or for any."""
         if device not in self._devices:
-            paths = (self.directory / file for file in self.files())
-            self._devices[device] = any(_may_cover(path, device) for path in paths)
+            self._devices[device] = any(self._may_cover(file, device) for file in self.files())
         return self._devices[device]
 
     def apply(
@@ -62,28 +77,60 @@ class BaselineStore:
     ) -> None:
         """Keeps all other entries, also those that another run has written meanwhile."""
         path = self.directory / file
+        self._forget(file)
+        self._devices.clear()
+        if problem := why_unreachable(path.parent):
+            raise _cannot("write", path, problem)
         try:
-            self.directory.mkdir(parents=True, exist_ok=True)
-            with _locked(self.directory / _LOCK):
+            # Beside the real file, which links may give a place in several baseline directories.
+            with _locked(Path(os.path.realpath(path)).with_name(_LOCK)):
                 old = _read(path)
                 entries = {k: e for k, e in old.entries.items() if k not in remove} | dict(add)
-                if entries == old.entries:
-                    return
-                if entries:
+                if not entries:
+                    path.unlink(missing_ok=True)
+                elif entries != old.entries:
                     test_file = test_file if add else old.test_file
                     _write(path, file_format.dumps(BaselineFile(entries, test_file)).encode())
-                else:
-                    self._delete(path)
         except TimeoutError:
             raise _cannot("write", path, f"another run does not let go of {_LOCK}.") from None
         except OSError as error:
             raise _cannot("write", path, f"{error.strerror or error}.") from None
-
-    def _delete(self, path: Path) -> None:
-        path.unlink()
+        # Not the baseline directory itself, and none that still holds anything.
         with suppress(OSError):
             while (path := path.parent) != self.directory:
                 path.rmdir()
+
+    def _forget(self, file: str) -> None:
+        self._contents.pop(file, None)
+        self._tests.pop(file, None)
+
+    def _may_cover(self, file: str, device: str | None) -> bool:
+        try:
+            return any(device in (None, key.device) for key in self.contents(file).entries)
+        except BaselineError:
+            # A damaged baseline must still make a missing entry fail. Other JSON, which a folder
+            # of this name often holds in a research project, is ignored.
+            return holds_baselines(self.directory / file)
+
+
+def holds_baselines(path: Path) -> bool:
+    """Whether it is a baseline file, sound or damaged, as far as its two ends tell."""
+    try:
+        return path.is_file() and any(map(file_format.names_a_version, _ends_of(path)))
+    except OSError:
+        return False
+
+
+def why_unreachable(folder: Path) -> str:
+    """Empty if the folder exists or could be made. Otherwise it would only seem to be empty."""
+    nearest = next((one for one in (folder, *folder.parents) if os.path.lexists(one)), None)
+    if nearest is None or os.path.isdir(nearest):
+        return ""
+    return f"{nearest} is a file." if os.path.exists(nearest) else _broken_link(nearest)
+
+
+def _broken_link(link: Path) -> str:
+    return f"{link} is a link to {os.readlink(link)}, which does not exist. Mend or delete it."
 
 
 @contextmanager
@@ -96,11 +143,10 @@ def _locked(path: Path) -> Iterator[None]:
     while True:
         # A lock on a file that its last holder has just deleted keeps nobody out. If the file
         # that we hold open is still at the path afterwards, it is the one that got locked.
-        with path.open("ab") as pinned:
+        with _opened_in_new_folder(path) as pinned, suppress(FileNotFoundError):
             lock.acquire()
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(pinned.fileno()), path.stat()):
-                    break
+            if os.path.samestat(os.fstat(pinned.fileno()), path.stat()):
+                break
         lock.release()
     try:
         yield
@@ -111,18 +157,48 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def _opened_in_new_folder(path: Path, attempts: int = 10) -> BinaryIO:
+    """Another run may delete the folder, for being empty, just after it was made."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab")
+    except (FileNotFoundError, FileExistsError):
+        if not attempts:
+            raise
+        return _opened_in_new_folder(path, attempts - 1)
+
+
 def _read(path: Path) -> BaselineFile:
     try:
-        _check_size(path.stat().st_size)
+        _check_size(size := path.stat().st_size)
         if not path.is_file():
             raise BaselineError("it is not a plain file.")
+        if size > _END_BYTES:
+            file_format.check_ends(*_ends_of(path))
         return file_format.loads(path.read_bytes())
     except FileNotFoundError:
+        if problem := _broken_link(path) if path.is_symlink() else why_unreachable(path.parent):
+            raise _cannot("read", path, problem) from None
         return BaselineFile({})
     except OSError as error:
         raise _cannot("read", path, f"{error.strerror}.") from None
+    except MemoryError:
+        raise _cannot("read", path, "there is not enough memory for it.") from None
     except BaselineError as error:
         raise _cannot("read", path, str(error)) from None
+
+
+def _ends_of(path: Path) -> tuple[str, str]:
+    with path.open("rb") as stream:
+        head = stream.read(_END_BYTES)
+        stream.seek(max(0, path.stat().st_size - _END_BYTES))
+        tail = stream.read()
+    return _ascii_in(head), _ascii_in(tail)
+
+
+def _ascii_in(data: bytes) -> str:
+    """Enough to see JSON's structure, with or without a byte-order mark, in UTF-8 or UTF-16."""
+    return data.decode("ascii", "ignore").replace("\0", "")
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -134,7 +210,6 @@ def _write(path: Path, data: bytes) -> None:
     path = path.resolve()
     # Always the same name, so that the next write clears away what a killed one left.
     temporary = path.with_name(".torchmem.tmp")
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with temporary.open("wb") as stream:
             stream.write(data)
@@ -156,15 +231,3 @@ def _check_size(size: int) -> None:
 
 def _cannot(verb: str, path: Path, why: str) -> BaselineError:
     return BaselineError(f"cannot {verb} {short_path(str(path))}: {why}")
-
-
-def _may_cover(path: Path, device: str | None) -> bool:
-    try:
-        return any(device in (None, key.device) for key in _read(path).entries)
-    except BaselineError:
-        # A damaged baseline must still make a missing entry fail. Other JSON, which a folder
-        # of this name often holds in a research project, is ignored.
-        if path.is_file():
-            with suppress(OSError), path.open("rb") as stream:
-                return file_format.VERSION_KEY.encode() in stream.read(2**20)
-        return False

@@ -46,12 +46,12 @@ class LazyLoader:
         store = BaselineStore(options.baseline_dir)
         self._runtest = RuntestPlugin(options, store)
         register(self._runtest, "torchmem-runtest")
-        stale_entries = StaleEntryPlugin(store, measure_all=options.measure_all)
+        stale_entries = StaleEntryPlugin(options, store)
         if options.compare:
             register(stale_entries, "torchmem-stale-entries")
         # xdist's workers only check tests; their controller reports and writes.
         if not hasattr(self._config, "workerinput"):
-            register(session := SessionPlugin(options, stale_entries.uncollected), _SESSION)
+            register(session := SessionPlugin(options, store, stale_entries.uncollected), _SESSION)
             if options.reports:
                 from pytest_torchmem.plugin.report_files import ReportFilesPlugin
 

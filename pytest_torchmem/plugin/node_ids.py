@@ -21,7 +21,7 @@ _REPEATED_OPTIONS = {
     "torchmem_value_limit": "--torchmem-value-limit",
     "torchmem_tolerance": "--torchmem-tolerance",
 }
-_CONFIG_FILES = (
+CONFIG_FILES = (
     *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
     *("pyproject.toml", "tox.ini", "setup.cfg", "setup.py"),
 )
@@ -73,11 +73,11 @@ def command_for(item: pytest.Item, *flags: str) -> str:
         file = location.path.removesuffix(".py").replace("/", ".")
         words.append("--pyargs")
     else:
-        file = _as_typed(item.path, config)
+        file = as_typed(item.path, config)
         file = f"./{file}" if file.startswith(("-", "@")) else file
         if _would_move_root(item.path, config.rootpath):
-            options["--rootdir"] = _as_typed(config.rootpath, config)
-            options["--config-file"] = config.inipath and _as_typed(config.inipath, config)
+            options["--rootdir"] = as_typed(config.rootpath, config)
+            options["--config-file"] = config.inipath and as_typed(config.inipath, config)
     words += [f"{flag}={value}" for flag, value in options.items() if value]
     words += [f"--torchmem-notes={entry}" for entry in config.getoption("torchmem_notes") or ()]
     for override in config.getoption("override_ini") or ():
@@ -97,7 +97,7 @@ def _launcher() -> str:
     return f"torchrun --nproc-per-node={per_node}{nodes} -m pytest"
 
 
-def _as_typed(path: Path, config: pytest.Config) -> str:
+def as_typed(path: Path, config: pytest.Config) -> str:
     try:
         return Path(os.path.relpath(path, config.invocation_params.dir)).as_posix()
     except ValueError:  # On another drive.
@@ -108,5 +108,5 @@ def _would_move_root(path: Path, root: Path) -> bool:
     """pytest looks for its root directory upwards from the files that it is given."""
     between = takewhile(lambda folder: folder != root, path.parents)
     return not path.is_relative_to(root) or any(
-        (folder / name).exists() for folder in between for name in _CONFIG_FILES
+        (folder / name).exists() for folder in between for name in CONFIG_FILES
     )

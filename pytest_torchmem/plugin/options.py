@@ -22,7 +22,8 @@ _Parsed = TypeVar("_Parsed")
 _SWITCHES = {
     "--torchmem": "compare measurements with their baselines, and print a summary",
     "--torchmem-update": "record baselines that are new or have moved beyond tolerance",
-    "--torchmem-prune": "delete baselines whose test or measurement is certainly gone",
+    "--torchmem-prune": "delete baselines whose test file or measurement is gone",
+    "--torchmem-prune-uncollected": "also delete those of tests that their file does not have here",
     "--torchmem-strict": "also fail on absent or stale baselines, and on unrecorded improvements",
     "--torchmem-all": "measure every test that allocates a tensor, marked or not",
 }
@@ -42,6 +43,7 @@ class Options(NamedTuple):
     compare: bool
     update: bool
     prune: bool
+    prune_uncollected: bool
     strict: bool
     measure_all: bool
     baseline_dir: Path
@@ -107,11 +109,25 @@ def read_options(config: pytest.Config) -> Options:
     update, prune, strict, measure_all = (
         config.getoption(f"torchmem_{name}") for name in ("update", "prune", "strict", "all")
     )
+    prune_uncollected = config.option.torchmem_prune_uncollected
+    prune = prune or prune_uncollected
     compare = config.option.torchmem or update or prune or strict or measure_all or bool(reports)
-    if compare and baseline_dir.exists() and not baseline_dir.is_dir():
-        raise pytest.UsageError(f"the baseline directory {baseline_dir} is a file.")
+    if compare:
+        from pytest_torchmem.baselines.store import why_unreachable
+
+        if problem := why_unreachable(baseline_dir):
+            raise pytest.UsageError(f"cannot use the baseline directory: {problem}")
     return Options(
-        compare, update, prune, strict, measure_all, baseline_dir, tolerances, reports, actions
+        compare=compare,
+        update=update,
+        prune=prune,
+        prune_uncollected=prune_uncollected,
+        strict=strict,
+        measure_all=measure_all,
+        baseline_dir=baseline_dir,
+        tolerances=tolerances,
+        reports=reports,
+        note_actions=actions,
     )
 
 

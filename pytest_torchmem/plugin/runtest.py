@@ -19,6 +19,7 @@ from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE
 from pytest_torchmem.plugin.fixture import FIXTURE, MEASURE_OPTIONS, TorchmemFixture, finish_test
 from pytest_torchmem.plugin.markers import MarkerSettings, read_markers
 from pytest_torchmem.plugin.options import Options
+from pytest_torchmem.plugin.other_roots import refuse_misplaced_files
 from pytest_torchmem.plugin.torchrun import TorchrunPlugin, has_torchrun_store
 
 _MARKERS = pytest.StashKey[MarkerSettings]()
@@ -47,11 +48,13 @@ class RuntestPlugin:
             self._torchrun = TorchrunPlugin(self._rank, measure_all=self._options.measure_all)
             config.pluginmanager.register(self._torchrun, "torchmem-torchrun")
 
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
         # A test is checked while its mocks are in place, and a fake file system has no baselines.
         if self._options.compare:
             environment()
             self._store.has_any("cpu")
+            if not (self._options.update or session.config.option.torchmem_baseline_dir):
+                refuse_misplaced_files(self._store, session.items)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:

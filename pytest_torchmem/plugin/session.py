@@ -34,8 +34,8 @@ def fail_run(session: pytest.Session, errors: Sequence[str]) -> None:
 class SessionPlugin:
     """Runs in the main process only: under xdist, in the controller."""
 
-    def __init__(self, options: Options, uncollected: Uncollected) -> None:
-        self._options, self._uncollected = options, uncollected
+    def __init__(self, options: Options, store: BaselineStore, uncollected: Uncollected) -> None:
+        self._options, self._store, self._uncollected = options, store, uncollected
         self._workers: list[Uncollected] = []
         self._collector = ResultCollector()
         self._interrupted = False
@@ -68,7 +68,7 @@ class SessionPlugin:
             self._find_unused_entries(changes, config)
         self._write(changes)
         if options.strict and not aborted:
-            if not BaselineStore(options.baseline_dir).has_any():
+            if not self._store.has_any():
                 changes.errors.append(f"--torchmem-strict: {changes.directory} has no baselines.")
             if changes.stale and not options.prune:
                 changes.errors.append("--torchmem-strict: there are stale baselines.")
@@ -76,11 +76,10 @@ class SessionPlugin:
 
     def _find_unused_entries(self, changes: BaselineChanges, config: pytest.Config) -> None:
         options, processes = self._options, self._workers or [self._uncollected]
-        store = BaselineStore(options.baseline_dir)
         # Workers may be different machines, so a test is gone only if none of them has it.
         found = set.intersection(*(one.unused_entries for one in processes))
         found.update(
-            unused_by_missing_files(store, config.rootpath, measure_all=options.measure_all)
+            unused_by_missing_files(self._store, config.rootpath, measure_all=options.measure_all)
         )
         for result in self.results:
             found.update(result.unused_entries if result.complete else ())
@@ -106,11 +105,10 @@ class SessionPlugin:
                     changes.not_saved += 1
         for unused in changes.stale if self._options.prune else ():
             removed[unused.file].append(unused)
-        store = BaselineStore(self._options.baseline_dir)
         for file in sorted({*added, *removed}):
             keys = {unused.key for unused in removed[file]}
             try:
-                store.apply(file, added[file], keys, test_files.get(file))
+                self._store.apply(file, added[file], keys, test_files.get(file))
             except BaselineError as error:
                 changes.errors.append(str(error))
             else:

@@ -1,14 +1,16 @@
 import errno
+import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError
-from tests.checks.samples import entry, key
+from tests.checks.samples import entry, key, layer
 
 WRITER = """
 import os, sys
@@ -16,8 +18,8 @@ from pathlib import Path
 from pytest_torchmem.baselines.store import BaselineStore
 from tests.checks.samples import entry, key
 
-def add(test):
-    BaselineStore(Path(sys.argv[1])).apply("a.json", {key(test): entry()}, set(), None)
+def add(test, file="a.json"):
+    BaselineStore(Path(sys.argv[1])).apply(file, {key(test): entry()}, set(), None)
 """
 
 
@@ -42,6 +44,22 @@ def test_runs_that_update_at_once_lose_nothing_and_leave_nothing(tmp_path):
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(recorded(tmp_path)) == 3 * 30
     assert os.listdir(tmp_path) == ["a.json"]
+
+
+@pytest.mark.parametrize("linked", ["shared", "shared/a.json"])
+def test_directories_that_share_a_folder_or_a_file_take_turns(tmp_path, linked):
+    add(tmp_path, "old", "shared/a.json")
+    code = "sys.stdin.read()\nfor n in range(40): add(f'{os.getpid()}-{n}', 'shared/a.json')"
+    writers = []
+    for name in "abc":
+        (tmp_path / name / linked).parent.mkdir(parents=True)
+        (tmp_path / name / linked).symlink_to(tmp_path / linked)
+        writers.append(start(code, tmp_path / name))
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len(recorded(tmp_path / "shared")) == 1 + 3 * 40
+    assert os.listdir(tmp_path / "shared") == ["a.json"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +96,57 @@ def test_a_file_over_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "a.json").open("wb") as stream:
         stream.truncate(256 * 2**20 + 1)
     with pytest.raises(BaselineError, match="268,435,457 B is over the limit of 268,435,456 B"):
+        recorded(tmp_path)
+
+
+OPENING = '{"format_version": 1, "tests": {"test_a": {"step": {"cpu": {"figures": ['
+
+
+@pytest.mark.parametrize(
+    ("head", "tail", "message"),
+    [
+        ("[", "[]]", "does not begin like a baseline file"),
+        ('{"tests": [', "[]]}", "does not begin like a baseline file"),
+        ('{"format_version": 1, "tests": {"a": [', "]}}", "does not begin like a baseline file"),
+        ('{"format_version": 99, "new": [', "[]]}", "Upgrade pytest-torchmem"),
+        ("{\n<<<<<<< HEAD\n", "}", "line 2: an unresolved merge conflict"),
+        (OPENING, "", "it is cut short"),
+    ],
+)
+def test_other_large_json_is_refused_by_name_without_being_loaded(tmp_path, head, tail, message):
+    size = 24 * 2**20
+    (tmp_path / "a.json").write_text(head + "[]," * (size // 3) + tail, encoding="utf-8")
+    store = BaselineStore(tmp_path)
+    tracemalloc.start()
+    try:
+        assert store.has_any() == ("format_version" in head)
+        with pytest.raises(BaselineError, match=rf"a\.json: .*{message}"):
+            store.tests("a.json")
+        assert tracemalloc.get_traced_memory()[1] < size / 3
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_large_file_opens_however_it_was_saved(tmp_path, encoding):
+    layers = {f"blocks.{n}": layer(settings={"stride": [2, 2]}, peak=n) for n in range(20_000)}
+    entries = {key('test["é\\]'): entry(layers)}
+    BaselineStore(tmp_path).apply("a.json", entries, set(), "a.py")
+    path = tmp_path / "a.json"
+    assert path.stat().st_size > 2**20
+    assert BaselineStore(tmp_path).contents("a.json").entries == entries
+    backwards = json.loads(path.read_bytes(), object_pairs_hook=lambda pairs: dict(pairs[::-1]))
+    path.write_text(json.dumps(backwards, ensure_ascii=False) + "\r\n", encoding=encoding)
+    assert BaselineStore(tmp_path).contents("a.json").entries == entries
+
+
+def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
+    def exhausted(*args, **kwargs):
+        raise MemoryError
+
+    add(tmp_path, "old")
+    monkeypatch.setattr(json, "loads", exhausted)
+    with pytest.raises(BaselineError, match=r"a\.json: there is not enough memory"):
         recorded(tmp_path)
 
 

@@ -95,9 +95,9 @@ def test_only_a_run_with_the_flag_calls_its_entries_stale(project):
     before = project.files()
     project.write(PLAIN + "def test_idle(): pass")
     gone.unlink()
-    project.record("--torchmem-prune", "--torchmem-strict")
+    project.record("--torchmem-prune-uncollected", "--torchmem-strict")
     assert project.files() == before
-    project.record("--torchmem-prune", "--torchmem-all")
+    project.record("--torchmem-prune-uncollected", "--torchmem-all")
     assert (list(project.files()), project.peaks()) == (["test_net.json"], {"test_plain": 100})
 
 
@@ -113,7 +113,7 @@ def test_an_entry_follows_its_test_from_unmarked_to_marked(project):
 def test_doctests_are_measured_and_outlast_a_run_without_them(project):
     project.file("test_net.py", '""">>> _ = __import__("torch").ones(256)"""')
     project.record("--torchmem-all", "--doctest-modules")
-    project.run("--torchmem-all", "--torchmem-prune")
+    project.run("--torchmem-all", "--torchmem-prune-uncollected")
     assert project.peaks() == {"test_net": 256 * 4 / 1024}
 
 

@@ -40,7 +40,7 @@ class History(RuleBasedStateMachine):
         file=st.sampled_from(FILES),
         tests=st.none() | st.dictionaries(st.sampled_from(TESTS), bodies, min_size=1),
         opening=st.sampled_from(OPENINGS),
-        flags=st.sampled_from(["prune", "update prune", "update"]),
+        flags=st.sampled_from(["prune", "update prune-uncollected", "update"]),
         selection=st.sampled_from(SELECTIONS),
         kib=st.sampled_from([100, 200]),
     )
@@ -59,7 +59,7 @@ class History(RuleBasedStateMachine):
     def teardown(self):
         for file, tests in list(self.suite.items()):
             self.write(file, {test: ("pass", names) for test, (_, names) in tests.items()}, "")
-        self.project.run("--torchmem-update", "--torchmem-prune")
+        self.project.run("--torchmem-update", "--torchmem-prune-uncollected")
         assert self.entries().keys() == self.live()
 
     def write(self, file, tests, opening):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.plugin.project import measured, prose_of
 
-BOTH = ("--torchmem-update", "--torchmem-prune")
+BOTH = ("--torchmem-update", "--torchmem-prune-uncollected")
 SUITE = """
     pytestmark = pytest.mark.torchmem
 
@@ -35,7 +35,6 @@ def test_no_way_of_selecting_tests_loses_an_entry(project):
         ["--ignore", "sub"],
         ["sub"],
         ["test_net.py::test_slow[1]", "test_net.py::TestLast::test_a"],
-        ["-o", "python_functions=test_f", "-o", "python_classes=None"],
     ):
         assert "deleted 0 stale" in prose_of(project.run(*BOTH, *selection))
         assert project.files() == before, selection
@@ -82,6 +81,20 @@ def test_ctrl_c_saves_the_tests_that_had_finished(project):
     assert project.peaks() == {"test_a": 100}
 
 
+BASES = """
+    import os
+
+    class Slow:
+        def test_a(self): pass
+
+    Base = Slow if os.environ["KIB"] == "200" else object
+"""
+ID_HOOK = """
+    import os
+
+    def pytest_make_parametrize_id(argname):
+        return os.environ["KIB"] if argname == "size" else None
+"""
 ON_BIG_MACHINES = {
     "function": "if BIG:\n    def test_a(): allocate()",
     "class": "if BIG:\n    class TestA:\n        def test_a(self): allocate()",
@@ -91,6 +104,8 @@ ON_BIG_MACHINES = {
                 def test_a(self): allocate()
         class TestA(Base): pass
     """,
+    "base-from-elsewhere": "from bases import Base\nclass TestA(Base): pass",
+    "id-from-a-hook": "@pytest.mark.parametrize('size', [1])\ndef test_a(size): allocate()",
     "switched-off": "class TestA:\n    __test__ = BIG\n    def test_a(self): allocate()",
     "generated": "for n in range(1 + BIG): globals()[f'test_{n}'] = lambda: None",
     "attached": "class TestA: pass\nif BIG: TestA.test_a = lambda self: None",
@@ -121,6 +136,8 @@ ON_BIG_MACHINES = {
 
 @pytest.mark.parametrize("kind", ON_BIG_MACHINES)
 def test_a_test_that_only_another_machine_has_is_kept_and_listed(project, kind):
+    project.file("bases.py", BASES)
+    project.file("conftest.py", ID_HOOK)
     project.write(
         ON_BIG_MACHINES[kind],
         preamble="pytestmark, each = pytest.mark.torchmem, pytest.mark.parametrize\n"
@@ -128,7 +145,7 @@ def test_a_test_that_only_another_machine_has_is_kept_and_listed(project, kind):
     )
     project.record(kib=200)
     recorded = set(project.tests())
-    text = prose_of(project.run(*BOTH, "--torchmem-strict"))
+    text = prose_of(project.run("--torchmem-update", "--torchmem-prune", "--torchmem-strict"))
     assert "kept 1 not seen in this run" in text
     assert "ERROR" not in text
     assert recorded <= set(project.tests())
@@ -145,7 +162,7 @@ def test_a_cpu_run_keeps_the_cuda_entries(project):
     project.record()
     project.edit(add_cuda)
     before = project.files()
-    project.record("--torchmem-prune", "--torchmem-strict")
+    project.record(*BOTH, "--torchmem-strict")
     assert project.files() == before
 
 
@@ -156,7 +173,7 @@ def test_a_plugin_that_renames_tests_loses_nothing(project):
     )
     project.write(measured("test_a", "test_b"))
     project.record()
-    project.run("--torchmem-prune", "test_net.py::test_a").assert_outcomes(passed=1)
+    project.run(*BOTH, "test_net.py::test_a").assert_outcomes(passed=1)
     assert project.peaks() == {"test_a": 100, "test_b": 100}
 
 

@@ -1,8 +1,10 @@
-"""What --torchmem-prune deletes."""
+"""What --torchmem-prune and --torchmem-prune-uncollected delete."""
 
 import pytest
 
-from tests.plugin.project import measured, summary_of
+from tests.plugin.project import measured, prose_of, summary_of
+
+UNCOLLECTED = "--torchmem-prune-uncollected"
 
 CLASSES = """
     import unittest
@@ -26,14 +28,10 @@ def test_a_test_gone_from_its_file(project):
     project.edit(lambda tests: (s := tests["test_a_old"]["step"]).update(cuda=s["cpu"]))
     project.write(measured("test_a"))
     listed = ["test_net.json: test_a_old on cpu", "test_net.json: test_a_old on cuda"]
-    for flag in ("--torchmem", "--torchmem-update"):
-        result = project.run(flag)
-        assert result.ret == 0
-        assert summary_of(result)[-3:] == [
-            "2 stale baselines, which --torchmem-prune deletes",
-            *listed,
-        ]
-    assert summary_of(project.run("--torchmem-prune"))[-3:] == [
+    result = project.run("--torchmem-prune")
+    assert f"If it is gone, {UNCOLLECTED} deletes it" in prose_of(result)
+    assert summary_of(result)[-2:] == listed
+    assert summary_of(project.run(UNCOLLECTED))[-3:] == [
         "deleted 2 stale baselines",
         *listed,
     ]
@@ -44,7 +42,7 @@ def test_methods_and_whole_classes(project):
     project.write(CLASSES.format("test_y", "TestB", "test_y"))
     project.record()
     project.write(CLASSES.format("test_z", "TestC", "test_z"))
-    project.record("--torchmem-prune")
+    project.record(UNCOLLECTED)
     assert set(project.tests()) == {"TestA::test_z", "TestC::TestInner::test_y", "Case::test_z"}
 
 
@@ -57,6 +55,8 @@ def test_a_file_that_is_gone_or_has_no_tests_left(project):
     project.write("", "test_emptied.py")
     project.file("baselines/scores.json", '{"accuracy": 0.9}')
     assert project.run("--torchmem-prune").ret == 0
+    assert set(project.files()) == {"test_net.json", "test_emptied.json", "scores.json"}
+    assert project.run(UNCOLLECTED).ret == 0
     assert set(project.files()) == {"test_net.json", "scores.json"}
 
 
@@ -70,29 +70,34 @@ def test_a_measurement_gone_from_a_passing_test(project):
     assert {name: list(test) for name, test in project.tests().items()} == {"test_a": ["first"]}
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "left"),
-    [
-        ("[1, 2]", "[1]", "test_a[1]"),
-        ("range(2)", "range(1)", "test_a[0]"),
-        ("[1, 2**10]", "SIZES", "test_a[1024]"),
-        ("['x::y', 'z']", "[pytest.param(torch.half, id='z', marks=[])]", "test_a[z]"),
-    ],
-)
-def test_a_parameter_gone_from_a_written_out_list(project, before, after, left):
-    source = "SIZES = [2**10]\n@pytest.mark.torchmem\n@pytest.mark.parametrize('n', {})\n"
-    project.write(source.format(before) + "def test_a(n): allocate()")
+def test_a_parameter_that_is_gone(project):
+    source = "@pytest.mark.torchmem\n@pytest.mark.parametrize('n', {})\ndef test_a(n): allocate()"
+    project.write(source.format(["x::y", "z"]))
     project.record()
-    project.write(source.format(after) + "def test_a(n): allocate()")
-    project.run("--torchmem-prune")
-    assert list(project.tests()) == [left]
+    project.write(source.format(["z"]))
+    project.run(UNCOLLECTED)
+    assert list(project.tests()) == ["test_a[z]"]
+
+
+def test_other_runs_list_what_is_stale(project):
+    project.write(measured("test_a"))
+    gone = project.write(measured("test_b"), "test_gone.py")
+    project.record()
+    gone.unlink()
+    for flag in ("--torchmem", "--torchmem-update"):
+        result = project.run(flag)
+        assert result.ret == 0
+        assert summary_of(result)[-2:] == [
+            "1 stale baseline, which --torchmem-prune deletes",
+            "test_gone.json: test_b on cpu",
+        ]
 
 
 def test_a_selection_does_not_hide_what_is_gone(project):
     project.write(measured("test_a", "test_b", "test_gone"))
     project.record()
     project.write(measured("test_a", "test_b"))
-    project.run("--torchmem-prune", "test_net.py::test_a")
+    project.run(UNCOLLECTED, "test_net.py::test_a")
     assert set(project.tests()) == {"test_a", "test_b"}
 
 
@@ -103,7 +108,7 @@ def test_a_dry_mistyped_or_interrupted_run_deletes_nothing(project, ending):
     project.write(measured("test_gone"))
     project.record()
     project.write("def test_stop(): raise KeyboardInterrupt")
-    project.run("--torchmem-prune", ending, no_reraise_ctrlc=True)
+    project.run(UNCOLLECTED, ending, no_reraise_ctrlc=True)
     assert set(project.tests()) == {"test_gone"}
 
 
@@ -111,5 +116,5 @@ def test_a_test_with_the_name_of_its_module(project):
     project.write(measured("test_net", "test_a"))
     project.record()
     project.write(measured("test_a"))
-    project.run("--torchmem-prune")
+    project.run(UNCOLLECTED)
     assert list(project.tests()) == ["test_a"]

@@ -28,13 +28,14 @@ def test_an_improvement_fails_until_it_is_recorded(project):
 
 
 def test_a_stale_entry_fails_the_run_until_it_is_pruned(project):
-    project.write(measured("test_a", "test_gone"))
-    project.record()
     project.write(measured("test_a"))
+    gone = project.write(measured("test_b"), "test_gone.py")
+    project.record()
+    gone.unlink()
     result = project.run("--torchmem-strict")
     result.assert_outcomes(passed=1)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
-    assert "test_net.json: test_gone on cpu" in summary_of(result)
+    assert "test_gone.json: test_b on cpu" in summary_of(result)
     assert "there are stale" in project.run("--torchmem-strict", "--no-summary").stderr.str()
     assert project.run("--torchmem-strict", "--torchmem-prune").ret == 0
     assert project.run("--torchmem-strict").ret == 0

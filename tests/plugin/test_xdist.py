@@ -63,9 +63,12 @@ def changed(project):
 @pytest.mark.parametrize(
     ("dist", "flags"),
     [
-        *((dist, "update prune") for dist in ("load", "loadscope", "loadfile", "loadgroup")),
-        ("worksteal", "update prune"),
-        ("each", "update prune"),
+        *(
+            (dist, "update prune-uncollected")
+            for dist in ("load", "loadscope", "loadfile", "loadgroup")
+        ),
+        ("worksteal", "update prune-uncollected"),
+        ("each", "update prune-uncollected"),
         ("load", "strict"),
     ],
 )
@@ -80,7 +83,7 @@ def test_the_same_as_a_serial_run(changed, dist, flags):
     shutil.copytree(changed.path / "baselines", changed.path / "kept")
     serial = run()
     assert "test_other.json: test_shrinks b on cpu" in serial[2]
-    assert "test_net.json: test_old on cpu" in serial[2]
+    assert ("test_net.json: test_old on cpu" in serial[2]) == ("prune" in flags)
     assert run("-n2", f"--dist={dist}") == serial
 
 
@@ -102,7 +105,9 @@ def test_a_crashed_worker_loses_only_its_own_test(project):
     project.file("test_net.py", suite.format("test_gone"))
     project.record()
     project.file("test_net.py", suite.format("test_after"))
-    result = project.run("-p", "xdist", "-n1", "--torchmem-update", "--torchmem-prune", kib=200)
+    result = project.run(
+        "-p", "xdist", "-n1", "--torchmem-update", "--torchmem-prune-uncollected", kib=200
+    )
     assert failed_tests(result) == {"test_crashes"}
     assert project.peaks() == {"test_before": 200, "test_crashes": 100, "test_after": 200}
 
