@@ -127,6 +127,12 @@ OTHER_ENVIRONMENT = _declare(
     "The baseline was recorded with {key} {before}; this is {now}.",
     "If that moved a figure, match the baseline's environment or record the baseline again.",
 )
+OLDER_RELEASE = _declare(
+    "older-release",
+    "An older release of pytest-torchmem recorded the baseline, so our corrections since then, and "
+    "not your change, may have moved it: {corrections}.",
+    "If it also moves without your change, we are the cause: accept it with --torchmem-update.",
+)
 
 # CUDA
 

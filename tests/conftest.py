@@ -24,6 +24,8 @@ def seeded():
     import torch
     import torch._dynamo
 
+    import pytest_torchmem.plugin.runtest
+    import pytest_torchmem.plugin.session
     import pytest_torchmem.profilers  # noqa: F401
 
     torch.manual_seed(0)

@@ -79,6 +79,7 @@ NOTE_CODES = """
     cublas-workspace cuda-history-off cuda-unverified cudnn-rnn exception fits freed-by-gloo fsdp1
     garbage-collected gloo-threads graph-estimate host-tensor inductor kept-alive large-workspace
     layers-not-called leaked-fakes made-up-value meta-tensors no-nvml nothing-traced offloading
+    older-release
     onednn-rnn other-environment other-threads packed-weights padding-counted predicted
     predicted-cpu resized-storage setup-on-host several-gpus sparse-tensors tracer-replaced
     uncounted-collective uncounted-flops uneven-growth uneven-peaks unreadable-storage whole-gpu

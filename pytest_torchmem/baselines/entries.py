@@ -7,8 +7,9 @@ from functools import cache
 from importlib import metadata
 from typing import Any, NamedTuple
 
+from pytest_torchmem.baselines.revisions import REVISION, REVISION_KEY
 from pytest_torchmem.figures import FIGURES, IN_BASELINES, PER_LAYER
-from pytest_torchmem.measurement import Measurement, figures_of
+from pytest_torchmem.measurement import Measurement, depends_on, figures_of
 from pytest_torchmem.virtual_gpu.activation import active_settings
 
 
@@ -93,4 +94,5 @@ def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
     device = device_kind(measurement)
     is_real_gpu = needs_gpu(device) and not is_predicted(device)
     kept = (name for name in IN_BASELINES if FIGURES[name].in_baselines is True or not is_real_gpu)
-    return Entry(figures_of(measurement, kept), layers, environment(), automatic)
+    facts = {**depends_on(measurement), **environment(), REVISION_KEY: str(REVISION)}
+    return Entry(figures_of(measurement, kept), layers, facts, automatic)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry, LayerEntry
@@ -43,9 +43,10 @@ class LayerEdits(NamedTuple):
 
 def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerShare]:
     """The shares that differ, most grown first. With no baseline, all of them, largest first."""
-    before, after = _own_amounts(figure, baseline), _own_amounts(figure, now)
+    models = _other_models(baseline, now)
+    before, after = _own_amounts(figure, baseline, models), _own_amounts(figure, now, models)
     rows = {**(baseline.layers if baseline else {}), **now.layers}
-    parents = {_parent(name, rows) for name in rows}
+    parents = {_parent(name, models) for name in rows}
     shares = []
     for name in [*rows, None]:
         if before[name] != after[name]:
@@ -84,22 +85,47 @@ def _range_of(indices: set[int]) -> str:
     return f"{first}-{last}" if len(indices) == last - first + 1 else "*"
 
 
-def _own_amounts(figure: str, entry: Entry | None) -> Counter[str | None]:
+def _own_amounts(figure: str, entry: Entry | None, models: Collection[str]) -> Counter[str | None]:
     own: Counter[str | None] = Counter()
     if entry is not None:
         own[None] = entry.figures.get(figure, 0)
         for name, row in entry.layers.items():
             amount = row.amounts.get(figure, 0)
             own[name] += amount
-            own[_parent(name, entry.layers)] -= amount
+            own[_parent(name, models)] -= amount
     # Children that share a tensor add up to more than their parent holds.
     return +own
 
 
-def _parent(name: str, rows: Mapping[str, LayerEntry]) -> str | None:
-    # A second model is named after its class, as in Teacher or Teacher-2, and has no parent.
-    is_model = "." not in name and name in rows and name.partition("-")[0] == rows[name].class_name
-    return None if not name or is_model else name.rpartition(".")[0]
+def _parent(name: str, models: Collection[str]) -> str | None:
+    return None if not name or name in models else name.rpartition(".")[0]
+
+
+def _other_models(*entries: Entry | None) -> set[str]:
+    """A second model is named after its class, as in Teacher or Teacher-2. So may a child be."""
+    named = [
+        (entry, name)
+        for entry in filter(None, entries)
+        for name, row in entry.layers.items()
+        if "." not in name and name.partition("-")[0] == row.class_name
+    ]
+    return {name for _, name in named} - {name for one, name in named if _is_child(one, name)}
+
+
+def _is_child(entry: Entry, name: str) -> bool:
+    """The first model's amounts include those of its children, and of no other model."""
+    if "" not in entry.layers:
+        return False
+    model, own = entry.layers[""].amounts, entry.layers[name].amounts
+    figures = [figure for figure in entry.figures if own.get(figure, 0) > 0]
+    if any(own[figure] > model.get(figure, 0) for figure in figures):
+        return False
+    top = [row.amounts for other, row in entry.layers.items() if other and "." not in other]
+    return any(
+        own[figure] > entry.figures[figure] - model[figure]
+        or model[figure] == sum(amounts.get(figure, 0) for amounts in top)
+        for figure in figures
+    )
 
 
 def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
@@ -123,11 +149,11 @@ def _differences(old: LayerEntry, new: LayerEntry) -> list[str]:
 
 def _only_in(entry: Entry, other: Entry) -> list[str]:
     """Outermost only: a new block brings its children with it."""
-    names = entry.layers.keys() - other.layers.keys()
+    names, models = entry.layers.keys() - other.layers.keys(), _other_models(entry)
     return [
         layer_label(name, row.class_name)
         for name, row in entry.layers.items()
-        if name in names and _parent(name, entry.layers) not in names
+        if name in names and _parent(name, models) not in names
     ]
 
 

@@ -10,7 +10,7 @@ from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.tolerances import Tolerances, tolerance_for
 from pytest_torchmem.figures import FLOP_PARTS, IN_BASELINES
 from pytest_torchmem.measurement import Measurement, figures_of
-from pytest_torchmem.notes import OTHER_ENVIRONMENT, Note
+from pytest_torchmem.notes import Note
 
 
 class Status(IntEnum):
@@ -72,16 +72,13 @@ class Comparison(NamedTuple):
     @property
     def is_outdated(self) -> bool:
         """Whether ``--torchmem-update`` has anything to write."""
-        moved = any(Status.OVER_BUDGET < one.status < Status.UNCHANGED for one in self.findings)
+        moved = bool(moved_figures(self.findings))
         return moved or bool(self.baseline and self.baseline.automatic != self.entry.automatic)
 
 
-def environment_notes(baseline: Entry, now: Entry) -> list[Note]:
-    return [
-        OTHER_ENVIRONMENT.format(key=key, before=before, now=value)
-        for key, value in now.environment.items()
-        if (before := baseline.environment.get(key, value)) != value
-    ]
+def moved_figures(findings: Sequence[Finding]) -> set[str]:
+    """Those that differ from their baseline by more than is allowed."""
+    return {one.figure for one in findings if Status.OVER_BUDGET < one.status < Status.UNCHANGED}
 
 
 def check_budgets(budgets: Sequence[Budget], measurement: Measurement) -> list[Finding]:

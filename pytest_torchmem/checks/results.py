@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.pruning import UnusedEntry
 from pytest_torchmem.checks.blame import LayerShare, layer_shares
-from pytest_torchmem.checks.comparison import Comparison, Finding, Status
+from pytest_torchmem.checks.comparison import Comparison, Finding, Status, moved_figures
 from pytest_torchmem.checks.report_details import ReportDetails
 from pytest_torchmem.figures import PER_LAYER
 from pytest_torchmem.notes import Note
@@ -80,6 +80,8 @@ def result_of(
             moved = {share.layer: share for share in shares}
             largest = layer_shares(first.figure, None, entry)
             shares = [moved.get(one.layer, one._replace(baseline=one.now)) for one in largest]
-    notes, update = comparison.measurement.notes, entry if save else None
+    # An improvement or an update has no failure to say what else than the code may be its cause.
+    notes = comparison.notes if moved_figures(comparison.findings) else comparison.measurement.notes
+    update = entry if save else None
     findings, shares = comparison.findings, shares[:_LAYERS_KEPT]
     return MeasurementResult(file, key, findings, shares, notes, update, details)

@@ -11,19 +11,21 @@ from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.checks import comparison
 from pytest_torchmem.checks.comparison import Comparison, Status
+from pytest_torchmem.checks.environments import environment_notes
 from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
 from pytest_torchmem.checks.results import ItemResult, result_of
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.measurement import Measurement, figures_of
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
-from pytest_torchmem.notes import OTHER_ENVIRONMENT, Note
+from pytest_torchmem.notes import OLDER_RELEASE, OTHER_ENVIRONMENT, Note
 from pytest_torchmem.plugin.markers import MarkerSettings
 from pytest_torchmem.plugin.node_ids import command_for, location_of, name_in_file
 from pytest_torchmem.plugin.options import Options
 from pytest_torchmem.reports import failure
 
 _Entries = Mapping[EntryKey, Entry]
+_ABOUT_THE_BASELINE = (OTHER_ENVIRONMENT.code, OLDER_RELEASE.code)
 
 
 class ItemMeasurements(NamedTuple):
@@ -79,7 +81,7 @@ class ItemChecker:
             key = EntryKey(self.result.test, measurement.name, entries.device_kind(measurement))
             compared = self._compare(measurement, measured.automatic, key, recorded)
             errors = errors_among(compared.notes, options.note_actions)
-            errors = [note for note in errors if note.code == OTHER_ENVIRONMENT.code]
+            errors = [note for note in errors if note.code in _ABOUT_THE_BASELINE]
             # If a baseline from another environment is an error, an update replaces it.
             save = options.update and (compared.is_outdated or bool(errors))
             if not options.update:
@@ -109,7 +111,9 @@ class ItemChecker:
             findings = findings or [comparison.overall(Status.UNCOMPARED, entry)]
         elif baseline := recorded.get(key):
             findings += comparison.compare(baseline, entry, markers.tolerances + options.tolerances)
-            notes += visible(comparison.environment_notes(baseline, entry), options.note_actions)
+            moved = comparison.moved_figures(findings)
+            others = environment_notes(baseline, entry, key.device, moved)
+            notes += visible(others, options.note_actions)
         else:
             expected = not options.update and self._store.has_any(key.device)
             findings.append(comparison.overall(Status.MISSING if expected else Status.NEW, entry))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -49,8 +49,8 @@ class TorchmemFixture:
         from pytest_torchmem.profilers.measure import measure_with
 
         __tracebackhide__ = True
-        name = self._unique_name(name)
-        block = measure_with(self._options(), tracked, name, flops)
+        with self._claiming(name) as name:
+            block = measure_with(self._options(), tracked, name, flops)
         self._unopened.append(name)
         return self._keep(block, name)
 
@@ -67,10 +67,10 @@ class TorchmemFixture:
         from pytest_torchmem.profilers.measure import measure_steps_with
 
         __tracebackhide__ = True
-        name = self._unique_name(name)
-        measurement = measure_steps_with(
-            self._options(), step, [*tracked], name, warmup, steps, flops
-        )
+        with self._claiming(name) as name:
+            measurement = measure_steps_with(
+                self._options(), step, [*tracked], name, warmup, steps, flops
+            )
         self._measurements.append(measurement)
         return measurement
 
@@ -92,8 +92,8 @@ class TorchmemFixture:
         from pytest_torchmem.profilers.graph.profile import profile_graph_with
 
         __tracebackhide__ = True
-        name = self._unique_name(name, "graph")
-        profile = profile_graph_with(self._options(), model, args, kwargs, name)
+        with self._claiming(name, "graph") as name:
+            profile = profile_graph_with(self._options(), model, args, kwargs, name)
         self._measurements.append(profile.measurement)
         return profile
 
@@ -171,9 +171,25 @@ class TorchmemFixture:
         if name not in self._unopened:
             raise MeasurementError(f"{name!r} has been measured. Call measure for each block.")
         self._unopened.remove(name)
-        with block as measurement:
-            self._measurements.append(measurement)
-            yield measurement
+        opened = False
+        try:
+            with block as measurement:
+                opened = True
+                self._measurements.append(measurement)
+                yield measurement
+        finally:
+            if not opened:
+                self._names.remove(name)
+
+    @contextmanager
+    def _claiming(self, name: str | None, default: str = "step") -> Iterator[str]:
+        """A call that is refused gives its name back."""
+        self._names.add(name := self._unique_name(name, default))
+        try:
+            yield name
+        except BaseException:
+            self._names.remove(name)
+            raise
 
     def _unique_name(self, name: str | None, default: str = "step") -> str:
         if self._finished:
@@ -183,7 +199,6 @@ class TorchmemFixture:
             name = next(n for n in itertools.chain([default], numbered) if n not in self._names)
         elif name in self._names:
             raise MeasurementError(f"this test already has a measurement named {name!r}.")
-        self._names.add(name)
         return name
 
 

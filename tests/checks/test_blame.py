@@ -1,3 +1,5 @@
+import pytest
+
 from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
 from pytest_torchmem.measurement import Source
 from tests.checks.samples import entry, layer
@@ -34,6 +36,15 @@ def test_a_second_model_is_no_child_of_the_first():
         return entry(layers, peak=student + teacher)
 
     assert changes(models(50, 10), models(50, 30)) == [("Teacher (Teacher)", 30 - 10)]
+
+
+@pytest.mark.parametrize(("outside", "itself"), [(0, 0), (0, 7), (500, 0)])
+def test_a_child_that_is_named_after_its_class_is_blamed_once(outside, itself):
+    def net(head):
+        layers = {"": layer("Net", peak=itself + head), "Head": layer("Head", peak=head)}
+        return entry(layers, peak=outside + itself + head)
+
+    assert changes(net(10), net(30)) == [("Head (Head)", 30 - 10)]
 
 
 def test_a_new_block_is_named_without_its_children():

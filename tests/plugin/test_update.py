@@ -133,3 +133,20 @@ def test_only_a_test_that_passes_and_finishes_is_saved(project):
 def test_a_run_that_checks_nothing_says_so(project):
     project.write("def test_plain(): pass")
     assert summary_of(project.run("--torchmem")) == ["no measurement was checked"]
+
+
+def test_a_refused_call_does_not_use_up_its_name(project):
+    project.write("""
+        def test_a(torchmem):
+            with pytest.raises(TypeError):
+                torchmem.measure("x")
+            with pytest.raises(ValueError):
+                torchmem.measure_steps(allocate, steps=0)
+            with torch.autograd.profiler.profile(), pytest.raises(RuntimeError):
+                with torchmem.measure():
+                    pass
+            with torchmem.measure():
+                allocate()
+    """)
+    project.record()
+    assert list(project.tests()["test_a"]) == ["step"]

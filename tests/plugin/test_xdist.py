@@ -23,7 +23,8 @@ CONFTEST = """
             known = dict(name=name, device="cpu", peak=kib * 1024, layers={}, sources={})
             empty = {field.name: None for field in dataclasses.fields(Measurement)}
             notes = tuple(Note(text, "sample") for text in notes)
-            made.append(Measurement(**empty | known | dict(notes=notes)))
+            facts = {"threads": "2"}
+            made.append(Measurement(**empty | known | dict(notes=notes, _depends_on=facts)))
 
         return add
 """
@@ -110,6 +111,7 @@ def test_a_crashed_worker_loses_only_its_own_test(project):
     )
     assert failed_tests(result) == {"test_crashes"}
     assert project.peaks() == {"test_before": 200, "test_crashes": 100, "test_after": 200}
+    assert project.tests()["test_after"]["step"]["cpu"]["environment"]["threads"] == "2"
 
 
 def test_real_measurements_reach_a_controller_that_never_loads_torch(project):

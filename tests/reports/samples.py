@@ -35,6 +35,7 @@ def measurement(kib, *, layers=("fc",), device="cpu", notes=(), name="step", fil
         notes=tuple(Note(text, "sample") for text in notes),
         layers={"": layer("Net", peak)} | {n: layer("Linear", size) for n in layers},
         sources={"peak": [Source(size, 1, f"op{i}", n, filename, 1) for i, n in enumerate(layers)]},
+        _depends_on={},
         _timeline=(
             TimelinePoint(0, "forward", (0,) * 7),
             TimelinePoint(peak, "backward", (0, 0, 0, 0, 0, peak, 0)),
