@@ -34,6 +34,7 @@ def test_every_class_of_some_size_says_what_it_is_for():
 def test_only_torch_compat_uses_private_names_of_torch():
     """Except for operators, such as ``aten._softmax``, which their own registries name."""
     ours = {"_asdict", "_replace", "_getframe", "_current_frames"}  # The standard library's.
+    ours |= {"_initrequest", "_instance"}  # pytest's.
     ours |= {node.name for _, node in nodes(ast.FunctionDef, ast.ClassDef)}
     ours |= {node.attr for _, node in nodes(ast.Attribute) if isinstance(node.ctx, ast.Store)}
     ours |= {node.id for _, node in nodes(ast.Name) if isinstance(node.ctx, ast.Store)}

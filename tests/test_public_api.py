@@ -192,7 +192,7 @@ def test_markers_flags_ini_options_and_the_json_report(pytester, monkeypatch):
     flags += ["--torchmem-baseline-dir=kept", "--torchmem-tolerance=1%"]
     flags += ["--torchmem-notes=error:all", "--torchmem-report=r.json"]
     flags += ["--torchmem-gpu=none", "--torchmem-world-size=none"]
-    flags += ["--torchmem-prune-uncollected"]
+    flags += ["--torchmem-prune-uncollected", "--torchmem-repeat=2"]
     project.record(*flags)
     project.run(*flags, kib=200).assert_outcomes(failed=1)
 
@@ -207,7 +207,9 @@ def test_markers_flags_ini_options_and_the_json_report(pytester, monkeypatch):
     assert has("over_budget regressed lost missing improved new unchanged", report["counts"])
     assert has("uncompared", report["counts"])
     assert has("test name device predicted passed status figures headroom baseline", found)
-    assert has("budgets findings largest changes edits more_edits notes note_codes", found)
+    assert has(
+        "budgets findings largest changes edits more_edits notes note_codes variation", found
+    )
     assert has("status figure expected now tolerance", found["findings"][0])
     for breakdown in (found["largest"]["peak"], found["changes"]["peak"]):
         assert has("layers more_layers lines more_lines", breakdown)

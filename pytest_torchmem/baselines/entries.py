@@ -30,6 +30,16 @@ class LayerEntry(NamedTuple):
     """Figures and ``calls``. Zeros are left out, which keeps a line short enough to read."""
 
 
+class FirstCall(NamedTuple):
+    """What only the first run of a test did, such as filling a cache."""
+
+    figure: str
+    lines: dict[str, int]
+    """What each source line that only this run had added to that figure."""
+    extra: dict[str, int]
+    """How much more than the other runs it had of each figure."""
+
+
 class Entry(NamedTuple):
     """The baseline of one measurement on one device."""
 
@@ -38,6 +48,20 @@ class Entry(NamedTuple):
     environment: dict[str, str]
     automatic: bool = False
     """Made by ``--torchmem-all``, so a run without that flag knows nothing about it."""
+    runs: int = 1
+    """Over how many runs the next two were found. Without those, it is 1."""
+    ranges: dict[str, tuple[int, int]] = {}  # noqa: RUF012
+    """The least and the most that is allowed of each figure that varies."""
+    first_call: FirstCall | None = None
+
+    def range_of(self, figure: str) -> tuple[int, int]:
+        amount = self.figures.get(figure, 0)
+        return self.ranges.get(figure, (amount, amount))
+
+    @property
+    def may_be_absent(self) -> bool:
+        """Whether some of the recorded runs had nothing to measure."""
+        return self.runs > 1 and self.range_of("peak")[0] == 0
 
 
 def file_for(test_file: str) -> str:

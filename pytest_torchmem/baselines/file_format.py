@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from pytest_torchmem.baselines.entries import Entry, EntryKey, LayerEntry
+from pytest_torchmem.baselines.entries import Entry, EntryKey, FirstCall, LayerEntry
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.figures import IN_BASELINES, PER_LAYER
 from pytest_torchmem.text.suggestions import suggest
 
-VERSION = 1
+VERSION = 2
+"""It adds the keys of repeated runs. A file that has none is written as version 1."""
 VERSION_KEY = "format_version"
 MAX_BYTES = 256 * 2**20
 
@@ -23,7 +24,7 @@ _LARGEST_NUMBER = 10**30
 # File, test, measurement, device, section, and then one figure or layer a line.
 _LEVELS_SPREAD_OUT = 6
 _REMEDY = "Mend the file, restore it from version control, or delete it and run --torchmem-update."
-_ENTRY_KEYS = ("automatic", "environment", "figures", "layers")
+_ENTRY_KEYS = ("automatic", "environment", "figures", "first_call", "layers", "ranges", "runs")
 _LAYER_KEYS = frozenset(("class", "settings", "calls", *PER_LAYER))
 _CONTAINERS = frozenset((dict, list))
 
@@ -54,9 +55,20 @@ def dumps(contents: BaselineFile) -> str:
                 | ({"settings": row.settings} if row.settings else {})
                 for name, row in entry.layers.items()
             },
-        } | ({"automatic": True} if entry.automatic else {})
+        } | _optional_keys(entry)
+    version = 2 if any(entry.runs > 1 for entry in contents.entries.values()) else 1
     origin = {"test_file": contents.test_file} if contents.test_file else {}
-    return _lay_out({VERSION_KEY: VERSION, **origin, "tests": tests}, 0) + "\n"
+    return _lay_out({VERSION_KEY: version, **origin, "tests": tests}, 0) + "\n"
+
+
+def _optional_keys(entry: Entry) -> dict[str, object]:
+    keys = {
+        "automatic": entry.automatic,
+        "runs": entry.runs > 1 and entry.runs,
+        "ranges": entry.ranges,
+        "first_call": entry.first_call and entry.first_call._asdict(),
+    }
+    return {key: value for key, value in keys.items() if value}
 
 
 def _lay_out(value: object, level: int) -> str:
@@ -96,8 +108,8 @@ def loads(data: bytes | str) -> BaselineFile:
 def _contents(value: object) -> BaselineFile:
     document = _mapping(value, "the file")
     _refuse_newer(version := document.get(VERSION_KEY))
-    if type(version) is not int or version != VERSION:
-        raise _wrong(VERSION_KEY, f"{VERSION}", version)
+    if type(version) is not int or version < 1:
+        raise _wrong(VERSION_KEY, "1 or 2", version)
     _mapping(document, "the file", (VERSION_KEY, "test_file", "tests"))
     entries = {
         EntryKey(test, name, device): _entry(entry, f"{test} > {name} > {device}")
@@ -139,6 +151,8 @@ def _parse(data: bytes | str) -> object:
 def _entry(value: object, place: str) -> Entry:
     entry = _mapping(value, place, _ENTRY_KEYS)
     figures = _mapping(entry.get("figures"), f"{place} > figures", IN_BASELINES)
+    ranges = _mapping(entry.get("ranges", {}), f"{place} > ranges", IN_BASELINES)
+    has_first_call = "first_call" in entry
     if not figures:
         raise _wrong(f"{place} > figures", "at least one figure", figures)
     layers = _mapping(entry.get("layers", {}), f"{place} > layers")
@@ -151,7 +165,30 @@ def _entry(value: object, place: str) -> Entry:
         {name: _layer(row, place, name) for name, row in layers.items()},
         {name: _text(text, f"{place} > {name}") for name, text in environment.items()},
         automatic,
+        _integer(entry.get("runs"), f"{place} > runs", least=2) if ranges or has_first_call else 1,
+        {name: _range(ends, f"{place} > ranges > {name}") for name, ends in ranges.items()},
+        _first_call(entry["first_call"], f"{place} > first_call") if has_first_call else None,
     )
+
+
+def _range(value: object, place: str) -> tuple[int, int]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise _wrong(place, "the least and the most that is allowed", value)
+    low = _integer(value[0], f"{place} > its first number", least=0)
+    return low, _integer(value[1], f"{place} > its second number", least=max(low, 1))
+
+
+def _first_call(value: object, place: str) -> FirstCall:
+    call = _mapping(value, place, ("extra", "figure", "lines"))
+    if (figure := call.get("figure")) not in PER_LAYER:
+        raise _wrong(f"{place} > figure", "a figure that is known by line", figure)
+    lines = _mapping(call.get("lines"), f"{place} > lines")
+    extra = _mapping(call.get("extra"), f"{place} > extra", IN_BASELINES)
+    if not lines:
+        raise _wrong(f"{place} > lines", "at least one line", lines)
+    for name, amount in (*lines.items(), *extra.items()):
+        _integer(amount, f"{place} > {name}", least=1)
+    return FirstCall(str(figure), lines, extra)
 
 
 def _layer(row: Any, entry_place: str, name: str) -> LayerEntry:

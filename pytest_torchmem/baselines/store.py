@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pytest_torchmem.baselines import file_format
-from pytest_torchmem.baselines.entries import Entry, EntryKey
+from pytest_torchmem.baselines.entries import Entry, EntryKey, FirstCall
 from pytest_torchmem.baselines.file_format import BaselineFile
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.text.tables import short_path
@@ -29,6 +29,7 @@ class BaselineStore:
         self._contents: dict[str, BaselineFile | str] = {}
         self._tests: dict[str, dict[str, dict[EntryKey, Entry]]] = {}
         self._devices: dict[str | None, bool] = {}
+        self._first_calls: dict[str, list[FirstCall]] = {}
 
     def files(self, *, follow_links: bool = True) -> list[str]:
         found: list[str] = []
@@ -71,6 +72,17 @@ class BaselineStore:
         if device not in self._devices:
             self._devices[device] = any(self._may_cover(file, device) for file in self.files())
         return self._devices[device]
+
+    def first_calls(self, device: str) -> list[FirstCall]:
+        """Those of all tests. It reads every file, so ask only when a figure has moved."""
+        if device not in self._first_calls:
+            found = self._first_calls[device] = []
+            for file in self.files():
+                with suppress(BaselineError):
+                    for key, entry in self.contents(file).entries.items():
+                        if entry.first_call and key.device == device:
+                            found.append(entry.first_call)
+        return self._first_calls[device]
 
     def apply(
         self, file: str, add: Mapping[EntryKey, Entry], remove: Set[EntryKey], test_file: str | None

@@ -1,14 +1,14 @@
 """Compares one measurement with its budgets and its baseline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry
 from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.tolerances import Tolerances, tolerance_for
-from pytest_torchmem.figures import FLOP_PARTS, IN_BASELINES
+from pytest_torchmem.figures import FLOP_PARTS, IN_BASELINES, unit_of
 from pytest_torchmem.measurement import Measurement, figures_of
 from pytest_torchmem.notes import Note
 
@@ -68,6 +68,8 @@ class Comparison(NamedTuple):
     """Worst first, and never empty."""
     notes: tuple[Note, ...]
     """The measurement's own, and those on its environment."""
+    made_first_call: bool = False
+    """It was allowed more than its baseline, for a cache that it filled."""
 
     @property
     def is_outdated(self) -> bool:
@@ -90,19 +92,33 @@ def check_budgets(budgets: Sequence[Budget], measurement: Measurement) -> list[F
     ]
 
 
-def compare(baseline: Entry, now: Entry, tolerances: Sequence[Tolerances]) -> list[Finding]:
-    """A finding for each figure that moved; if none did, one for the peak."""
+def compare(
+    baseline: Entry,
+    now: Entry,
+    tolerances: Sequence[Tolerances],
+    first_calls: Mapping[str, int] | None = None,
+) -> list[Finding]:
+    """A finding for each figure that moved; if none did, one for the peak.
+
+    ``first_calls`` is how much more of each figure this run may have, for caches that it filled.
+    """
     findings = []
     for figure in IN_BASELINES:
         before, after = baseline.figures.get(figure), now.figures.get(figure)
-        tolerance = tolerance_for(figure, tolerances)
-        if before is not None and after is not None:
-            if not tolerance.allows(figure, before, after):
-                status = Status.REGRESSED if after > before else Status.IMPROVED
-                findings.append(Finding(status, figure, before, after, str(tolerance)))
-        elif before != after:
-            status = Status.NEW if before is None else Status.LOST
-            findings.append(Finding(status, figure, before, after))
+        tolerance, extra = tolerance_for(figure, tolerances), (first_calls or {}).get(figure, 0)
+        varies, (low, high) = figure in baseline.ranges, baseline.range_of(figure)
+        if after is None:
+            if before is not None and (low > 0 or not varies):
+                findings.append(Finding(Status.LOST, figure, before, after))
+        elif before is None and not (varies or extra):
+            findings.append(Finding(Status.NEW, figure, before, after))
+        elif after < low and not tolerance.allows(figure, low, after):
+            allowed = f"down to {unit_of(figure).format(low)}" if varies else str(tolerance)
+            findings.append(Finding(Status.IMPROVED, figure, before or 0, after, allowed))
+        elif after - extra > high and not tolerance.allows(figure, high, after - extra):
+            limit = unit_of(figure).format(high + extra)
+            allowed = f"up to {limit}" if varies or extra else str(tolerance)
+            findings.append(Finding(Status.REGRESSED, figure, before or 0, after, allowed))
     return findings or [overall(Status.UNCHANGED, now, baseline)]
 
 

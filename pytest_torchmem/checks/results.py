@@ -8,6 +8,7 @@ from pytest_torchmem.baselines.pruning import UnusedEntry
 from pytest_torchmem.checks.blame import LayerShare, layer_shares
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status, moved_figures
 from pytest_torchmem.checks.report_details import ReportDetails
+from pytest_torchmem.checks.variation import Variation
 from pytest_torchmem.figures import PER_LAYER
 from pytest_torchmem.notes import Note
 
@@ -27,6 +28,9 @@ class MeasurementResult(NamedTuple):
     """To be saved, if the test passes."""
     details: ReportDetails | None = None
     """Only if a report was asked for."""
+    variation: Variation | None = None
+    """Only if its runs under ``--torchmem-repeat`` differed."""
+    made_first_call: bool = False
 
 
 @dataclass
@@ -68,7 +72,12 @@ class BaselineChanges:
 
 
 def result_of(
-    comparison: Comparison, file: str, key: EntryKey, details: ReportDetails | None, *, save: bool
+    comparison: Comparison,
+    file: str,
+    key: EntryKey,
+    details: ReportDetails | None,
+    update: Entry | None = None,
+    variation: Variation | None = None,
 ) -> MeasurementResult:
     first, entry = comparison.findings[0], comparison.entry
     shares: list[LayerShare] = []
@@ -82,6 +91,7 @@ def result_of(
             shares = [moved.get(one.layer, one._replace(baseline=one.now)) for one in largest]
     # An improvement or an update has no failure to say what else than the code may be its cause.
     notes = comparison.notes if moved_figures(comparison.findings) else comparison.measurement.notes
-    update = entry if save else None
     findings, shares = comparison.findings, shares[:_LAYERS_KEPT]
-    return MeasurementResult(file, key, findings, shares, notes, update, details)
+    return MeasurementResult(
+        file, key, findings, shares, notes, update, details, variation, comparison.made_first_call
+    )

@@ -9,8 +9,8 @@ import pytest
 from pytest_torchmem.baselines import entries, pruning
 from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.store import BaselineStore
-from pytest_torchmem.checks import comparison
-from pytest_torchmem.checks.comparison import Comparison, Status
+from pytest_torchmem.checks import comparison, first_calls, variation
+from pytest_torchmem.checks.comparison import Comparison, Finding, Status
 from pytest_torchmem.checks.environments import environment_notes
 from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
@@ -38,6 +38,12 @@ class ItemMeasurements(NamedTuple):
     """Why ``--torchmem-all`` could not measure the test, if it could not."""
     rank: Rank | None = None
     """Set if the other ranks run a pytest of their own, and check their own entries."""
+    earlier: Sequence[Sequence[Measurement]] = ()
+    """What each earlier run under ``--torchmem-repeat`` measured."""
+
+    @property
+    def of_all_runs(self) -> list[Measurement]:
+        return [one for run in (*self.earlier, self.measurements) for one in run]
 
 
 class ItemChecker:
@@ -55,12 +61,12 @@ class ItemChecker:
     def check(self, measured: ItemMeasurements, profile_notes: Iterable[Note]) -> None:
         if self._markers.budgets or self._options.compare:
             self.result.unmeasured = measured.unmeasured
-            recorded = self._recorded(needed=bool(measured.measurements) and self._markers.baseline)
-            if measured.measurements:
+            recorded = self._recorded(needed=bool(measured.of_all_runs) and self._markers.baseline)
+            if measured.of_all_runs:
                 self._check_figures(measured, recorded)
             if recorded:
                 self._find_unused_entries(measured, recorded)
-        self._check_notes(note for one in measured.measurements for note in one.notes)
+        self._check_notes(note for one in measured.of_all_runs for note in one.notes)
         self._check_notes(profile_notes)
 
     def _recorded(self, *, needed: bool) -> _Entries | None:
@@ -76,33 +82,64 @@ class ItemChecker:
             return None
 
     def _check_figures(self, measured: ItemMeasurements, recorded: _Entries | None) -> None:
-        options, budgets, failed = self._options, self._markers.budgets, []
-        for measurement in measured.measurements:
-            key = EntryKey(self.result.test, measurement.name, entries.device_kind(measurement))
-            compared = self._compare(measurement, measured.automatic, key, recorded)
-            errors = errors_among(compared.notes, options.note_actions)
-            errors = [note for note in errors if note.code in _ABOUT_THE_BASELINE]
-            # If a baseline from another environment is an error, an update replaces it.
-            save = options.update and (compared.is_outdated or bool(errors))
-            if not options.update:
-                self._check_notes(errors)
-            details = details_of(compared, budgets) if options.reports else None
-            result = result_of(compared, self.result.file, key, details, save=save)
-            self.result.measurements.append(result)
+        budgets, failed = self._markers.budgets, []
+        for key, runs in self._runs_by_key(measured).items():
+            compared = self._check_runs(key, runs, measured.automatic, recorded)
             if failing := [found for found in compared.findings if self._fails(found.status)]:
                 failed.append((compared, failing))
         if failed and not (measured.automatic and not recorded and self._is_xfail()):
             flags = ["--torchmem-all"] * measured.automatic + ["--torchmem-update"]
+            needed = (variation.runs_to_record(one) for one, _ in failed)
+            if (count := max(self._options.repeat, *needed)) > 1:
+                flags.append(f"--torchmem-repeat={count}")
             self.failures.insert(0, failure.describe(failed, command_for(self._item, *flags)))
-        known = {figure for one in measured.measurements for figure in figures_of(one)}
+        known = {figure for one in measured.of_all_runs for figure in figures_of(one)}
         for budget in budgets:
             if not budget.inherited and budget.figure not in known:
                 self.failures.append(failure.describe_unenforced(budget.figure))
 
+    def _runs_by_key(self, measured: ItemMeasurements) -> dict[EntryKey, list[Measurement | None]]:
+        runs = [
+            {EntryKey(self.result.test, one.name, entries.device_kind(one)): one for one in run}
+            for run in (*measured.earlier, measured.measurements)
+        ]
+        keys = dict.fromkeys(key for run in runs for key in run)
+        return {key: [run.get(key) for run in runs] for key in keys}
+
+    def _check_runs(
+        self,
+        key: EntryKey,
+        runs: Sequence[Measurement | None],
+        automatic: bool,
+        recorded: _Entries | None,
+    ) -> Comparison:
+        """Adds the result of one measurement. Each run must pass, and the worst is shown."""
+        options, merged = self._options, variation.merge_runs(runs, automatic=automatic)
+        made = sorted(filter(None, runs), key=lambda one: one is not merged.typical)
+        each = [self._compare(one, automatic, key, recorded) for one in made]
+        compared = min(each, key=lambda one: one.findings[0].status)
+        errors = errors_among(compared.notes, options.note_actions)
+        errors = [note for note in errors if note.code in _ABOUT_THE_BASELINE]
+        update, baseline = None, compared.baseline
+        if not options.update:
+            self._check_notes(errors)
+        # If a baseline from another environment is an error, an update replaces it.
+        elif self._markers.baseline and (
+            errors
+            or any(one.is_outdated for one in each)
+            or variation.tells_more(merged.entry, baseline, len(runs))
+        ):
+            moved = comparison.moved_figures([found for one in each for found in one.findings])
+            update = variation.with_known_variation(merged.entry, baseline, moved, len(runs))
+        details = details_of(compared, self._markers.budgets) if options.reports else None
+        result = result_of(compared, self.result.file, key, details, update, merged.variation)
+        self.result.measurements.append(result)
+        return compared
+
     def _compare(
         self, measurement: Measurement, automatic: bool, key: EntryKey, recorded: _Entries | None
     ) -> Comparison:
-        options, markers, baseline = self._options, self._markers, None
+        options, markers, baseline, excused = self._options, self._markers, None, False
         notes = visible(measurement.notes, options.note_actions)
         measurement = replace(measurement, notes=notes)
         entry = entries.entry_of(measurement, automatic=automatic)
@@ -110,14 +147,35 @@ class ItemChecker:
         if recorded is None or not markers.baseline:
             findings = findings or [comparison.overall(Status.UNCOMPARED, entry)]
         elif baseline := recorded.get(key):
-            findings += comparison.compare(baseline, entry, markers.tolerances + options.tolerances)
-            moved = comparison.moved_figures(findings)
+            changes, excused = self._changes_from(baseline, entry, measurement)
+            findings += changes
+            moved = comparison.moved_figures(changes)
             others = environment_notes(baseline, entry, key.device, moved)
             notes += visible(others, options.note_actions)
+        elif excused := automatic and self._only_fills_a_cache(entry, measurement):
+            findings.append(comparison.overall(Status.UNCOMPARED, entry))
         else:
             expected = not options.update and self._store.has_any(key.device)
             findings.append(comparison.overall(Status.MISSING if expected else Status.NEW, entry))
-        return Comparison(measurement, entry, baseline, comparison.worst_first(findings), notes)
+        findings = comparison.worst_first(findings)
+        return Comparison(measurement, entry, baseline, findings, notes, excused)
+
+    def _changes_from(
+        self, baseline: Entry, entry: Entry, measurement: Measurement
+    ) -> tuple[list[Finding], bool]:
+        """The findings, and whether they allow for a cache that this run filled."""
+        tolerances = self._markers.tolerances + self._options.tolerances
+        findings = comparison.compare(baseline, entry, tolerances)
+        if any(one.status in (Status.REGRESSED, Status.NEW) for one in findings):
+            known = self._store.first_calls(entries.device_kind(measurement))
+            if extra := first_calls.allowance(known, measurement, baseline):
+                return comparison.compare(baseline, entry, tolerances, extra), True
+        return findings, False
+
+    def _only_fills_a_cache(self, entry: Entry, measurement: Measurement) -> bool:
+        """Such a test had nothing to measure when it was recorded after another."""
+        findings, excused = self._changes_from(variation.emptied(entry), entry, measurement)
+        return excused and not comparison.moved_figures(findings)
 
     def _check_notes(self, notes: Iterable[Note]) -> None:
         for note in errors_among(notes, self._options.note_actions):
@@ -150,6 +208,7 @@ class ItemChecker:
                 command = command_for(self._item, "--torchmem-all", "--torchmem-prune")
                 self.failures.append(failure.describe_unmeasured(measured.unmeasured, command))
             keys = [key for key in keys if not recorded[key].automatic]
+        keys = [key for key in keys if key in made or not recorded[key].may_be_absent]
         unused += pruning.unused_by_passed_test(file, keys, made, measured.rank)
         if not self._markers.baseline:
             keep_reason = "its test has baseline=False, perhaps only on this machine"

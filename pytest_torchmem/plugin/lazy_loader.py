@@ -37,6 +37,7 @@ class LazyLoader:
     def load(self) -> None:
         """Imports and registers the parts of the plugin that this run needs."""
         from pytest_torchmem.baselines.store import BaselineStore
+        from pytest_torchmem.plugin.repeat import RepeatPlugin
         from pytest_torchmem.plugin.runtest import RuntestPlugin
         from pytest_torchmem.plugin.session import SessionPlugin
         from pytest_torchmem.plugin.stale_entries import StaleEntryPlugin
@@ -46,6 +47,9 @@ class LazyLoader:
         store = BaselineStore(options.baseline_dir)
         self._runtest = RuntestPlugin(options, store)
         register(self._runtest, "torchmem-runtest")
+        if options.repeat > 1:
+            repeat = RepeatPlugin(options.repeat, measure_all=options.measure_all)
+            register(repeat, "torchmem-repeat")
         stale_entries = StaleEntryPlugin(options, store)
         if options.compare:
             register(stale_entries, "torchmem-stale-entries")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import pytest
 
 from pytest_torchmem.errors import SettingError
+from pytest_torchmem.multiprocess.ranks import launched_rank, plays_first_rank
 from pytest_torchmem.reports.formats import RENDERERS, names_no_format
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 # From 9.2 on, pytest can take a bare 0.05 from the strictly typed [tool.pytest] table.
 _NUMBER_TYPE: Any = str | float | int if pytest.version_tuple[:2] >= (9, 2) else "string"
 _Parsed = TypeVar("_Parsed")
+_MAX_REPEATS = 1000
 
 _SWITCHES = {
     "--torchmem": "compare measurements with their baselines, and print a summary",
@@ -46,6 +48,7 @@ class Options(NamedTuple):
     prune_uncollected: bool
     strict: bool
     measure_all: bool
+    repeat: int
     baseline_dir: Path
     tolerances: "list[Tolerances]"
     """The flag's, then the ini file's."""
@@ -66,9 +69,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     directory = "where baselines are kept (default: baselines, under the root directory)"
     notes = "fail on notes or hide them by code: 'error:all, ignore:inductor'; the last match wins"
     report = "write a report, as .md, .json or .html by the suffix; may be repeated"
+    repeat = "run each measured test N times; an update then records how its figures vary"
     group = parser.getgroup("torchmem", "memory and FLOP regressions in PyTorch code")
     for flag, text in _SWITCHES.items():
         group.addoption(flag, action="store_true", help=text)
+    group.addoption("--torchmem-repeat", metavar="N", help=repeat)
     group.addoption("--torchmem-report", action="append", metavar="PATH", help=report)
     group.addoption("--torchmem-tolerance", metavar="TOLERANCE", help=tolerance.replace("%", "%%"))
     group.addoption("--torchmem-baseline-dir", metavar="DIR", help=directory)
@@ -111,7 +116,8 @@ def read_options(config: pytest.Config) -> Options:
     )
     prune_uncollected = config.option.torchmem_prune_uncollected
     prune = prune or prune_uncollected
-    compare = config.option.torchmem or update or prune or strict or measure_all or bool(reports)
+    repeat = _repeat(config.option.torchmem_repeat)
+    compare = any((config.option.torchmem, update, prune, strict, measure_all, reports, repeat))
     if compare:
         from pytest_torchmem.baselines.store import why_unreachable
 
@@ -124,6 +130,7 @@ def read_options(config: pytest.Config) -> Options:
         prune_uncollected=prune_uncollected,
         strict=strict,
         measure_all=measure_all,
+        repeat=repeat or 1,
         baseline_dir=baseline_dir,
         tolerances=tolerances,
         reports=reports,
@@ -162,6 +169,22 @@ def _world_size(config: pytest.Config, flags: argparse.Namespace) -> tuple[str, 
     if not (text.isdecimal() and int(text)):
         raise pytest.UsageError(f"{where}: {value!r} is not a whole number of ranks, 1 or more.")
     return where, int(text)
+
+
+def _repeat(value: str | None) -> int | None:
+    if value is None:
+        return None
+    digits = re.fullmatch(r"\s*\+?(\d{1,9})\s*", value)
+    if not (digits and 1 <= (count := int(digits[1])) <= _MAX_REPEATS):
+        raise pytest.UsageError(
+            f"--torchmem-repeat: {value!r} is not a whole number of runs from 1 to {_MAX_REPEATS}."
+        )
+    if count > 1 and launched_rank() and not plays_first_rank():
+        raise pytest.UsageError(
+            "--torchmem-repeat cannot be used under torchrun: a rank that stops repeating a test "
+            "would leave the others waiting. Tests that start their own ranks can be repeated."
+        )
+    return count
 
 
 def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parsed:

@@ -20,6 +20,7 @@ from pytest_torchmem.plugin.fixture import FIXTURE, MEASURE_OPTIONS, TorchmemFix
 from pytest_torchmem.plugin.markers import MarkerSettings, read_markers
 from pytest_torchmem.plugin.options import Options
 from pytest_torchmem.plugin.other_roots import refuse_misplaced_files
+from pytest_torchmem.plugin.repeat import RUNS
 from pytest_torchmem.plugin.torchrun import TorchrunPlugin, has_torchrun_store
 
 _MARKERS = pytest.StashKey[MarkerSettings]()
@@ -159,6 +160,10 @@ class RuntestPlugin:
         measured = self._with_ranks(measured, children, whole=FIXTURE not in item.stash)
         if markers.present and not measured.measurements:
             raise MeasurementError(_NOTHING_MEASURED)
+        if runs := item.stash.get(RUNS, None):
+            if runs.puts_off(measured.measurements):
+                return None, ""
+            measured = measured._replace(earlier=runs.passed)
         checker = ItemChecker(item, markers, self._options, self._store)
         checker.check(measured, notes)
         result = checker.result

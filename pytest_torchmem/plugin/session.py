@@ -124,6 +124,7 @@ class SessionPlugin:
             summary.add_notes()
         else:
             summary.add_measurements()
+            summary.add_variation()
             summary.add_unmeasured()
             summary.add_baseline_changes(self.changes)
         if summary.lines:

@@ -8,6 +8,7 @@ from pytest_torchmem.baselines.entries import is_predicted
 from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.checks.report_details import ReportDetails
 from pytest_torchmem.checks.results import BaselineChanges, ItemResult
+from pytest_torchmem.checks.variation import Variation
 from pytest_torchmem.reports.summary import Summary
 from pytest_torchmem.reports.wording import label_of, status_counts
 
@@ -22,6 +23,7 @@ class ReportRecord(NamedTuple):
     """Whether its test passed."""
     findings: list[Finding]
     details: ReportDetails
+    variation: Variation | None = None
 
     @property
     def status(self) -> Status:
@@ -54,6 +56,7 @@ class Report:
         self.counts_text = status_counts(record.status for record in self.records)
         summary = Summary(results, sys.maxsize, verbose=True)
         summary.add_baseline_changes(changes)
+        summary.add_variation()
         summary.add_unmeasured()
         self.closing_lines = [text for text, _ in summary.lines]
         # Errors lead, so that they are the last to be cut.
@@ -88,4 +91,6 @@ def _records_of(result: ItemResult) -> Iterator[ReportRecord]:
     for one in result.measurements:
         assert one.details is not None
         _, name, device = one.key
-        yield ReportRecord(result.test_id, name, device, result.passed, one.findings, one.details)
+        yield ReportRecord(
+            result.test_id, name, device, result.passed, one.findings, one.details, one.variation
+        )

@@ -59,6 +59,7 @@ def _measurement(record: ReportRecord) -> dict[str, Any]:
         "more_edits": details.more_edits,
         "notes": details.notes,
         "note_codes": [note.code for note in details.notes],
+        "variation": record.variation and record.variation._asdict(),
     }
 
 

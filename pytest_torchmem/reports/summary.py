@@ -10,6 +10,8 @@ from pytest_torchmem.baselines.entries import is_predicted
 from pytest_torchmem.baselines.pruning import UnusedEntry
 from pytest_torchmem.checks.comparison import Finding, Status, is_flop_part
 from pytest_torchmem.checks.results import BaselineChanges, ItemResult, MeasurementResult
+from pytest_torchmem.checks.variation import Variation
+from pytest_torchmem.figures import FLOP_PARTS, unit_of
 from pytest_torchmem.reports.wording import cells_of, label_of, labels_by_note, status_counts
 from pytest_torchmem.text.tables import printable, shorten, table, wrap
 
@@ -73,6 +75,24 @@ class Summary:
             texts.append(f"and {more} more notes; -v shows all")
         self.lines += [(text, "yellow") for text in texts]
 
+    def add_variation(self) -> None:
+        """What ``--torchmem-repeat`` has found, and which tests were let off for a cache."""
+        by_cause: dict[str, list[tuple[str, Variation]]] = defaultdict(list)
+        for one in self._measurements:
+            if one.variation:
+                by_cause[one.variation.cause].append((self._label(one), one.variation))
+        for cause, found in sorted(by_cause.items()):
+            verb = "varies" if len(found) == 1 else "vary"
+            self._add_list(f"{len(found)} {verb} between runs. Likely cause: {cause}", "yellow")
+            shown = found[: None if self._verbose else _MAX_MEASUREMENTS]
+            self.lines += [(f"  {text}", None) for one in shown for text in _variation_lines(*one)]
+            if more := len(found) - len(shown):
+                self.lines.append((f"  and {more} more; -v shows all", None))
+        filled = [one for one in self._measurements if one.made_first_call and not one.variation]
+        if filled:
+            title = f"{len(filled)} ran first to fill a cache that the baselines allow for"
+            self._add_list(title, None, list(map(self._label, filled)))
+
     def add_unmeasured(self) -> None:
         for reason in sorted({result.unmeasured for result in self._results} - {""}):
             tests = [result.test_id for result in self._results if result.unmeasured == reason]
@@ -128,6 +148,17 @@ def _layer_rows(measured: MeasurementResult) -> list[list[str]]:
         _, *amounts = cells_of(Finding(Status.UNCHANGED, first.figure, before, share.now))
         rows.append([f"- {share.label}", "", *amounts])
     return rows
+
+
+def _variation_lines(label: str, variation: Variation) -> list[str]:
+    rows = []
+    for figure, (least, most) in variation.seen.items():
+        if figure not in FLOP_PARTS:
+            unit = unit_of(figure)
+            limit = f"passes up to {unit.format(variation.limits[figure])}"
+            rows.append([figure, " to ".join(unit.format_pair(least, most)), limit])
+    title = f"{label}, at {printable(variation.place)}" if variation.place else label
+    return [title, *(f"  {line}" for line in table(rows, "<><"))]
 
 
 def _baselines(count: int, kind: str = "") -> str:

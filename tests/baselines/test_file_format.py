@@ -4,13 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from pytest_torchmem.baselines.entries import Entry, EntryKey, LayerEntry
+from pytest_torchmem.baselines.entries import Entry, EntryKey, FirstCall, LayerEntry
 from pytest_torchmem.baselines.file_format import BaselineFile, dumps, loads
 from pytest_torchmem.errors import BaselineError
 from tests.checks.samples import entry, key
 
-# Users have files like this in their repositories. It must never be edited or regenerated.
+# Users have files like these in their repositories. They must never be edited or regenerated.
 TEXT = (Path(__file__).parent / "format_1.json").read_text(encoding="utf-8")
+TEXT_2 = (Path(__file__).parent / "format_2.json").read_text(encoding="utf-8")
 
 
 def test_a_file_of_version_1_opens_whole():
@@ -36,9 +37,22 @@ def test_a_file_of_version_1_opens_whole():
     )
 
 
-def test_it_is_written_back_the_same_in_any_order():
-    entries, test_file = loads(TEXT)
-    assert dumps(BaselineFile(dict(reversed(entries.items())), test_file)) == TEXT
+def test_a_file_of_version_2_opens_whole():
+    lines = {"aten::ones in net.py: return torch.ones(512)": 2048}
+    first_call = FirstCall("retained", lines, {"peak": 4096, "retained": 2048})
+    environment = {"threads": "2", "torchmem revision": "2"}
+    layers = {"": LayerEntry("Net", {}, {"peak": 200})}
+    ranges = {"flops": (0, 64), "peak": (50, 300)}
+    assert loads(TEXT_2).entries == {
+        key("test_cached"): Entry({"peak": 1024}, {}, environment, runs=3, first_call=first_call),
+        key("test_random"): Entry({"peak": 200}, layers, {}, True, runs=5, ranges=ranges),
+    }
+
+
+@pytest.mark.parametrize("text", [TEXT, TEXT_2], ids=["1", "2"])
+def test_it_is_written_back_the_same_in_any_order(text):
+    entries, test_file = loads(text)
+    assert dumps(BaselineFile(dict(reversed(entries.items())), test_file)) == text
 
 
 @pytest.mark.parametrize(
@@ -72,10 +86,10 @@ PEAK = "test_unmarked > step > cuda > peak should be"
         (TEXT, "[1]", "the file should be an object, but is a list"),
         (
             '_version": 1',
-            '_version": 2, "new": 1',
-            "version 2, and this release reads up to 1. Upg",
+            '_version": 3, "new": 1',
+            "version 3, and this release reads up to 2. Upg",
         ),
-        ('_version": 1', '_version": "1"', 'format_version should be 1, but is "1"'),
+        ('_version": 1', '_version": "1"', 'format_version should be 1 or 2, but is "1"'),
         ("1024", '"1 KiB"', f'{PEAK} a whole number, 0 or more, but is "1 KiB"'),
         ("1024", "-1", f"{PEAK} a whole number"),
         ("1024", "NaN", f"{PEAK} a whole number"),
@@ -94,3 +108,19 @@ PEAK = "test_unmarked > step > cuda > peak should be"
 def test_damage_is_named_with_its_place(old, new, message):
     with pytest.raises(BaselineError, match=re.escape(message)):
         loads(TEXT.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[50, 300]", "[300, 50]", "peak > its second number should be a whole number, 300 or"),
+        ("[50, 300]", "300", "peak should be the least and the most that is allowed, but is 300"),
+        ('"flops": [', '"flop": [', "Did you mean 'flops'?"),
+        ('"runs": 5', '"runs": 0', "runs should be a whole number, 2 or more"),
+        ('"figure": "retained"', '"figure": []', "figure should be a figure that is known by line"),
+        ("4096", '"4 KiB"', "first_call > peak should be a whole number"),
+    ],
+)
+def test_damage_to_what_version_2_adds(old, new, message):
+    with pytest.raises(BaselineError, match=re.escape(message)):
+        loads(TEXT_2.replace(old, new))

@@ -25,7 +25,7 @@ def test_a_conflict_fails_the_tests_that_need_the_file_and_is_not_overwritten(pr
 
 def test_strict_does_not_pass_over_a_file_that_no_test_opened(project):
     project.write("def test_plain(): pass")
-    project.file("baselines/test_net.json", '{"format_version": 2}')
+    project.file("baselines/test_net.json", '{"format_version": 99}')
     result = project.run("--torchmem-strict")
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     assert "Upgrade pytest-torchmem." in prose_of(result)

@@ -148,3 +148,20 @@ def test_a_note_reaches_the_controller_with_no_flag(project):
     )
     result = project.pytester.runpytest_subprocess("-p", "xdist", "-n1")
     assert summary_of(result) == ["note on test_a: A note. [sample]"]
+
+
+def test_repeated_runs_stay_on_one_worker_and_their_variation_arrives(project):
+    project.file("conftest.py", CONFTEST)
+    source = """
+        import pytest
+        SIZES = {name: iter([100, 200, 120]) for name in "ab"}
+
+        @pytest.mark.parametrize("name", SIZES)
+        def test_a(pretend, name): pretend(next(SIZES[name]))
+    """
+    project.file("test_net.py", source)
+    serial = summary_of(project.record("--torchmem-repeat=3")), project.files()
+    assert "2 vary between runs. Likely cause: shapes drawn at random" in serial[0]
+    shutil.rmtree(project.path / "baselines")
+    spread = project.record("--torchmem-repeat=3", "-p", "xdist", "-n2")
+    assert (summary_of(spread), project.files()) == serial

@@ -55,7 +55,7 @@ def result(test, before, after, *, budget=None, **keywords):
         EntryKey(test, now.name, now.device),
     )
     details = details_of(comparison, budgets)
-    measured = result_of(comparison, "test_net.json", key, details, save=False)
+    measured = result_of(comparison, "test_net.json", key, details)
     return decode(
         encode(ItemResult("test_net.json", "test_net.py", test, [measured], [], "")), ItemResult
     )
