@@ -61,6 +61,14 @@ class BytesSent(NamedTuple):
     size: int
 
 
+class Read(NamedTuple):
+    """An operator is given this much of the storage at this address."""
+
+    device: str
+    address: int
+    size: int
+
+
 class StorageDied(NamedTuple):
     """A tracked storage was freed. For one that is older than the block, no `Free` is reported."""
 
@@ -160,6 +168,7 @@ class Scope(Enum):
     RECOMPUTATION = auto()
     COMPILER = auto()
     GARBAGE_COLLECTION = auto()
+    IMPORT = auto()
     FLOP_RULE = auto()
 
 
@@ -168,13 +177,29 @@ class Enter(NamedTuple):
     layer: int | None = None
     """For `Scope.MODULE`."""
     call: tuple[Hashable, Arguments] | None = None
-    """For `Scope.FLOP_RULE`: what was called, and with what."""
+    """For `Scope.FLOP_RULE`: what was called, and with what. Without it, `Flops` will follow."""
+    module: str = ""
+    """For `Scope.IMPORT`."""
 
 
 class Leave(NamedTuple):
     scope: Scope
     returned: tuple[Storage, ...] | None = None
     """What a ``forward`` that was called directly returns. Its locals are not yet freed."""
+
+
+class Flops(NamedTuple):
+    """What a formula from torch's ``register_flop_formula`` gave, or ``None`` if it failed."""
+
+    operator: str
+    device: str
+    flops: int | None
+
+
+class DependsOn(NamedTuple):
+    """torch chose a kernel by these facts about the machine, and another gives other figures."""
+
+    facts: Mapping[str, str]
 
 
 class SourceLine(NamedTuple):
@@ -222,9 +247,9 @@ class LineSample(NamedTuple):
     """The line had called a traced function, and now goes on."""
 
 
-_Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | StorageDied | Holdings
+_Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | Read | StorageDied | Holdings
 _Position: TypeAlias = Operator | BackwardNode | End | Abort | Enter | Leave | SourceLine
-_Reading: TypeAlias = Timestamp | KernelTime | ProcessGrowth | LineSample
+_Reading: TypeAlias = Timestamp | KernelTime | Flops | DependsOn | ProcessGrowth | LineSample
 _Program: TypeAlias = UnseenAllocate | StepEnd
 Event: TypeAlias = _Memory | _Position | _Reading | _Program | LayerSeen | LayerPassedIn | Note
 

@@ -22,6 +22,8 @@ class Note(str):
 
 NOTES: dict[str, Note] = {}
 """By code."""
+WORTH_A_NOTE = 2**20
+"""Memory that a figure leaves out by design gets a note only if it is more bytes than this."""
 
 
 def with_code(note: str) -> str:
@@ -80,6 +82,17 @@ BACKWARD_ONLY = _declare(
     "are missing from activations and peak, and flops_backward is not split by layer.",
     "Measure both passes in one block.",
 )
+UNTRACKED_TENSORS = _declare(
+    "untracked-tensors",
+    "The block used {size} of tensors that it did not allocate and that are not tracked. That is "
+    "more than peak, which leaves them out.",
+    "Pass them, or their module, to measure.",
+)
+LAZY_IMPORT = _declare(
+    "lazy-import",
+    "The block was the first to import {module}, which {effect}.",
+    "Import it before the block.",
+)
 META_TENSORS = _declare(
     "meta-tensors",
     "Some tracked tensors are meta or fake tensors, which count as 0 bytes.",
@@ -112,6 +125,11 @@ LARGE_WORKSPACE = _declare(
     "Kernels took {workspace} of workspace on this machine, on top of the peak of {peak}.",
     "To limit that too, put a budget on workspace.",
 )
+MACHINE_DEPENDENT = _declare(
+    "machine-dependent",
+    "For {work}, torch picks a kernel by the {facts}, so another CPU may give other figures.",
+    "Record and compare on one kind of machine, or set torch.backends.mkldnn.enabled = False.",
+)
 UNEVEN_GROWTH = _declare(
     "uneven-growth",
     "The steps grew memory unevenly, by {sizes}, so leak is an estimate.",
@@ -119,8 +137,14 @@ UNEVEN_GROWTH = _declare(
 )
 UNEVEN_PEAKS = _declare(
     "uneven-peaks",
-    "The steps' peaks differ, from {sizes}, and these figures are from the lowest step.",
+    "The steps' {what} differ, from {sizes}. Each figure is that of its highest steady step.",
     "Let one call of step() cover a whole cycle, or raise warmup.",
+)
+GROWING_GRAPH = _declare(
+    "growing-graph",
+    "The autograd graph grows: every step's nodes are still alive, held by {holder}. They are no "
+    "tensors, so leak leaves them out.",
+    "Keep loss.detach() or loss.item() in place of the loss.",
 )
 OTHER_ENVIRONMENT = _declare(
     "other-environment",

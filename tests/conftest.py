@@ -8,6 +8,8 @@ settings.load_profile("repeatable")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("sweep") and "sweep" not in item.config.option.markexpr:
+        pytest.skip("a long sweep: see tox.ini")
     if marker := item.get_closest_marker("cuda"):
         import torch
 

@@ -86,6 +86,7 @@ NOTE_CODES = """
     maybe-on-host library-saw-no-gpu
     cudnn-workspace unmodelled-call virtual-gpu past-out-of-memory need-estimated still-growing
     idle-optimizer cycles-freed nccl-buffers several-processes partly-attributed weights-on-host
+    growing-graph untracked-tensors lazy-import machine-dependent
 """
 
 

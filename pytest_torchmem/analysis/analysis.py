@@ -8,6 +8,7 @@ from typing import Any
 from pytest_torchmem import events, notes
 from pytest_torchmem.analysis.attribution import Attribution
 from pytest_torchmem.analysis.flops.counter import FlopCounter
+from pytest_torchmem.analysis.imports import without_imports
 from pytest_torchmem.analysis.layer_tree import LayerTree
 from pytest_torchmem.analysis.measurement_builder import MeasurementBuilder
 from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
@@ -39,6 +40,7 @@ class Analysis:
         self._call_sites: dict[int, events.SourceLine | None] = {}
         self._depth: Counter[Scope] = Counter()
         self._notes: dict[Note, None] = {}
+        self._depends_on: dict[str, str] = {}
         self._returning: set[tuple[str, int]] | None = None
         """The storages that a directly called ``forward`` returns, until its locals are freed."""
         self._in_untraced_backward = False
@@ -48,6 +50,9 @@ class Analysis:
             events.UnseenAllocate: self._allocate_unseen,
             events.AllocatorState: lambda state: self.memories[state.device].set_allocator(state),
             events.BytesSent: lambda sent: self.memories[sent.device].send(sent.size),
+            events.Read: lambda read: self.memories[read.device].read(read.address, read.size),
+            events.DependsOn: lambda event: self._depends_on.update(event.facts),
+            events.Flops: self.flops.add,
             events.StorageDied: lambda e: self.memories[e.storage.device].expire(e.storage),
             events.Holdings: self._update_holdings,
             events.LayerSeen: lambda seen: self._layers.update({seen.layer: seen}),
@@ -64,6 +69,7 @@ class Analysis:
         }
 
     def feed(self, chunk: Sequence[Event]) -> None:
+        chunk = list(without_imports(chunk))
         workspace, listener, handlers = find_workspace(chunk), self.listener, self._handlers
         for index, event in enumerate(chunk):
             if self._returning is not None:
@@ -127,7 +133,7 @@ class Analysis:
             for role in events.STATE_ROLES
         }
         tree = LayerTree(self._layers, self._passed_in, step.calls, state)
-        return MeasurementBuilder(step, tree, self._call_sites)
+        return MeasurementBuilder(step, tree, self._call_sites, dict(self._depends_on))
 
     def _allocate_unseen(self, event: events.UnseenAllocate) -> None:
         origin = Origin(self._outside_layers, event.line, event.operator)

@@ -16,7 +16,6 @@ from pytest_torchmem.measurement import Measurement, Source
 from pytest_torchmem.notes import Note
 from pytest_torchmem.text.units import BYTES
 
-_LARGE_WORKSPACE = 2**20
 _Place: TypeAlias = tuple[str, str | None, str | None, int | None]
 """The operator, layer, filename and line number of a `Source`."""
 
@@ -29,10 +28,14 @@ class MeasurementBuilder:
     tree: LayerTree
     call_sites: Mapping[int, SourceLine | None]
     """For each layer, the line that first called it."""
+    cpu_depends_on: Mapping[str, str]
 
     def build(self, name: str, uncounted: tuple[str, ...], found: tuple[Note, ...]) -> Measurement:
         devices = {}
-        for device, (attributed, totals, timeline) in self.step.devices.items():
+        untracked = max(device.untracked for device in self.step.devices.values())
+        if untracked > max(self.step.peak, notes.WORTH_A_NOTE):
+            found = (*found, notes.UNTRACKED_TENSORS.format(size=BYTES.format(untracked)))
+        for device, (attributed, totals, timeline, _) in self.step.devices.items():
             figures: dict[str, Any] = dict.fromkeys(FIGURES) | totals
             figures |= {figure: parts.total for figure, parts in attributed.items()}
             figures |= self.step.process_growth._asdict() if self.step.process_growth else {}
@@ -50,6 +53,7 @@ class MeasurementBuilder:
                 uncounted=uncounted,
                 notes=(*found, *_workspace_notes(device, figures["workspace"], figures["peak"])),
                 _timeline=timeline,
+                _depends_on=self.cpu_depends_on if device == "cpu" else {},
             )
         return replace(devices[self.step.main_device], devices=devices)
 
@@ -98,7 +102,7 @@ class MeasurementBuilder:
 
 def _workspace_notes(device: str, workspace: int, peak: int) -> list[Note]:
     # On a GPU, cuBLAS alone takes more than a small step does.
-    if device != "cpu" or workspace <= max(peak, _LARGE_WORKSPACE):
+    if device != "cpu" or workspace <= max(peak, notes.WORTH_A_NOTE):
         return []
     workspace_size, peak_size = BYTES.format(workspace), BYTES.format(peak)
     return [notes.LARGE_WORKSPACE.format(workspace=workspace_size, peak=peak_size)]

@@ -90,6 +90,11 @@ class ProgramPosition:
         """The lines that have allocated, computed or added to the autograd graph."""
         return {origin.line for origin in self._origins if origin.line is not None}
 
+    def line_of_node(self, sequence: int) -> SourceLine | None:
+        """The line that made the autograd node with this sequence number."""
+        origin = self._forward.at(sequence)
+        return origin.line if origin else None
+
     def enter_module(self, layer: int) -> None:
         callees = self.path.callees
         self.path = callees.get(layer) or callees.setdefault(layer, CallPath(layer, self.path))

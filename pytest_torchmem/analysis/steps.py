@@ -1,6 +1,6 @@
 """The figures of one step, and what a series of steps shows: the steady step and the leak."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,9 +8,10 @@ from typing import NamedTuple
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.attribution import Attribution
 from pytest_torchmem.events import ProcessGrowth
+from pytest_torchmem.figures import FLOP_PARTS
 from pytest_torchmem.measurement import TimelinePoint
 from pytest_torchmem.notes import Note
-from pytest_torchmem.text.units import BYTES
+from pytest_torchmem.text.units import BYTES, FLOPS, Unit
 
 
 class DeviceStep(NamedTuple):
@@ -20,6 +21,8 @@ class DeviceStep(NamedTuple):
     """Those that are known by layer and line."""
     totals: dict[str, int | None]
     timeline: tuple[TimelinePoint, ...]
+    untracked: int
+    """The bytes that operators read of tensors which count toward no figure."""
 
 
 @dataclass(frozen=True)
@@ -41,35 +44,80 @@ class Step:
     def peak(self) -> int:
         return self.devices[self.main_device].attributed["peak"].total
 
+    @property
+    def retained(self) -> int:
+        return self.devices[self.main_device].attributed["retained"].total
+
 
 class StepSeries:
     """Combines the steps of ``measure_steps``."""
 
     def __init__(self) -> None:
-        self._lowest: Step | None = None
+        self._first: Step | None = None
+        self._later: Step | None = None
         self._peaks: list[int] = []
-        self._reserved: dict[str, int] = {}
+        self._flops: list[int] = []
         self._growths: dict[str, list[Attribution]] = defaultdict(list)
 
     def add(self, step: Step, growth: Mapping[str, Attribution]) -> None:
         self._peaks.append(step.peak)
-        # Noise, such as a collective that holds on to a buffer, only ever adds.
-        if self._lowest is None or step.peak < self._lowest.peak:
-            self._lowest = step
-        for name, device in step.devices.items():
+        self._flops.append(_amount(step.devices[step.main_device], "flops"))
+        if self._first is None:
+            self._first = step
+        else:
+            self._later = step if self._later is None else _highest(self._later, step)
+        for name in step.devices:
             self._growths[name].append(growth[name])
-            if (reserved := device.totals["reserved"]) is not None:
-                self._reserved[name] = max(self._reserved.get(name, 0), reserved)
 
     def steady_step(self) -> tuple[Step, list[Note]]:
-        """The step with the lowest peak, and notes if the steps differ."""
-        assert self._lowest is not None
-        for name, device in self._lowest.devices.items():
+        """Each figure at its highest in any steady step, and notes if the steps differ."""
+        assert self._first is not None
+        steady = self._first if self._later is None else _highest(self._later, self._first)
+        growths = [growth.total for growth in self._growths[steady.main_device]]
+        # If the first kept more than any later one, it was still filling some cache.
+        if self._later and growths[0] > 0 and self._first.retained > self._later.retained:
+            steady = self._later
+        for name, device in steady.devices.items():
             device.attributed["leak"] = _leak_of(self._growths[name])
-            # The allocator's cache does not shrink, whichever step had the lowest peak.
-            device.totals["reserved"] = self._reserved.get(name)
-        growths = [growth.total for growth in self._growths[self._lowest.main_device]]
-        return self._lowest, _unevenness(self._peaks, growths)
+        return steady, _unevenness(self._peaks, self._flops, growths)
+
+
+def _amount(device: DeviceStep, figure: str) -> int:
+    return device.attributed[figure].total if figure in device.attributed else -1
+
+
+def _highest(one: Step, other: Step) -> Step:
+    """Work that only some steps do, such as an optimizer's, may raise any of the figures."""
+    devices = {**one.devices, **other.devices}
+    for name in one.devices.keys() & other.devices.keys():
+        devices[name] = _highest_on_device(one.devices[name], other.devices[name])
+    calls = Counter(one.calls) | Counter(other.calls)
+    growth = one.process_growth
+    if growth and other.process_growth:
+        gpu = _larger(growth.gpu_process, other.process_growth.gpu_process)
+        growth = ProcessGrowth(max(growth.rss, other.process_growth.rss), gpu)
+    return Step(devices, calls, growth)
+
+
+def _highest_on_device(*steps: DeviceStep) -> DeviceStep:
+    def most(figure: str) -> DeviceStep:
+        return max(steps, key=lambda step: _amount(step, figure))
+
+    # The parts of flops come from one step, so that they add up.
+    attributed = {
+        figure: most("flops" if figure in FLOP_PARTS else figure).attributed[figure]
+        for step in steps
+        for figure in step.attributed
+    }
+    totals = {name: _larger(*(step.totals[name] for step in steps)) for name in steps[0].totals}
+    true_peak = max(_amount(step, "peak") + (step.totals["workspace"] or 0) for step in steps)
+    totals["workspace"] = true_peak - attributed["peak"].total
+    untracked = max(step.untracked for step in steps)
+    return DeviceStep(attributed, totals, most("peak").timeline, untracked)
+
+
+def _larger(*values: int | None) -> int | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _leak_of(growths: Sequence[Attribution]) -> Attribution:
@@ -91,15 +139,17 @@ def _leak_of(growths: Sequence[Attribution]) -> Attribution:
     return leak
 
 
-def _unevenness(peaks: Sequence[int], growths: Sequence[int]) -> list[Note]:
+def _unevenness(peaks: Sequence[int], flops: Sequence[int], growths: Sequence[int]) -> list[Note]:
     found = []
     if len(set(growths)) > 1 and max(growths) > 0:
-        found.append(notes.UNEVEN_GROWTH.format(sizes=_extremes(growths)))
+        found.append(notes.UNEVEN_GROWTH.format(sizes=_extremes(BYTES, growths)))
     # Allow twice the leak: a history that grows by being copied exists twice for a moment.
-    if max(peaks) - min(peaks) > 2 * max(0, sum(growths)):
-        found.append(notes.UNEVEN_PEAKS.format(sizes=_extremes(peaks)))
+    if max(peaks) - min(peaks) > 2 * max(0, sum(growths[1:])):
+        found.append(notes.UNEVEN_PEAKS.format(what="peaks", sizes=_extremes(BYTES, peaks)))
+    elif len(set(flops)) > 1:
+        found.append(notes.UNEVEN_PEAKS.format(what="FLOPs", sizes=_extremes(FLOPS, flops)))
     return found
 
 
-def _extremes(sizes: Sequence[int]) -> str:
-    return " to ".join(BYTES.format_pair(min(sizes), max(sizes)))
+def _extremes(unit: Unit, sizes: Sequence[int]) -> str:
+    return " to ".join(unit.format_pair(min(sizes), max(sizes)))

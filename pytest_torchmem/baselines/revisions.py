@@ -32,7 +32,7 @@ CORRECTIONS = (
     Correction(2, "measure_steps gates the highest steady step", IN_BASELINES, needs="leak"),
     Correction(
         2,
-        "weights count when they are reached through torch.compile, a method other than forward "
+        "weights count when they are reached through torch.compile, a module's attributes "
         "or frozen TorchScript",
         ("weights", "buffers", "gradients", "optimizer", *_HELD),
     ),

@@ -30,7 +30,13 @@ class AutomaticResult:
 def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult]:
     result, analysis = AutomaticResult(), Analysis(flops=True, timeline=timeline)
     recorder = ProfilerRecorder(
-        (), analysis.feed, needs_shapes, USER_RULES, tensorless=_TENSORLESS, optional=True
+        (),
+        analysis.feed,
+        needs_shapes,
+        USER_RULES,
+        tensorless=_TENSORLESS,
+        optional=True,
+        gates=True,
     )
     with ExitStack() as recording:
         with _error_as_reason(result):

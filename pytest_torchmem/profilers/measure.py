@@ -76,12 +76,14 @@ def measure_steps_with(
     name, series = checked_name(name), StepSeries()
     analysis, recorder = _set_up(options, _find_tracked(tracked), flops)
     tracked.clear()
+    graphs = recorder.watch_graphs()
     # The warm-up is recorded too: only then is it seen when a later step frees what it made.
     with recorder:
         for index in range(warmup + steps):
             recorder.begin_step()
             step()
             recorder.end_step()
+            graphs.end_step()
             current = analysis.step_figures()
             # Cyclic garbage is retained, but is no leak: the collector would free it.
             if any(memory.may_hold_garbage for memory in analysis.memories.values()):
@@ -93,7 +95,7 @@ def measure_steps_with(
                 recorder.end_warmup()
                 analysis.clear_notes()
     steady, unevenness = series.steady_step()
-    analysis.feed(unevenness)
+    analysis.feed([*unevenness, *graphs.notes(analysis.position.line_of_node)])
     measurement = with_headroom(analysis.measurement(name, steady))
     raise_if_out_of_memory(measurement)
     send_to_parent(measurement)
@@ -126,7 +128,9 @@ def _set_up(
     if simulator := Simulator.running:
         return analysis, SimulationRecorder(simulator, tracked, analysis.feed, rules)
     shapes = needs_shapes if flops else None
-    recorder = ProfilerRecorder(tracked, analysis.feed, shapes, rules, precise_rss=precise_rss)
+    recorder = ProfilerRecorder(
+        tracked, analysis.feed, shapes, rules, precise_rss=precise_rss, gates=True
+    )
     return analysis, recorder
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import FileIO
@@ -37,11 +37,13 @@ def release_free_memory() -> None:
 
 
 class NvmlReading(NamedTuple):
-    """Bytes in use on the GPUs. Both are ``None`` without a driver or a GPU."""
+    """Bytes in use on the GPUs that can be read. Both are ``None`` without a driver or a GPU."""
 
     process: int | None = None
     """Also ``None`` if the driver does not say, as in containers, on WDDM and on WSL2."""
     total: int | None = None
+    is_listed: bool = True
+    """If not, this process has nothing there, or the driver knows it by another id."""
 
 
 class NvmlReader:
@@ -70,27 +72,29 @@ class NvmlReader:
                     pynvml.nvmlShutdown()
 
     def read(self, *, empty_cache: bool = False) -> NvmlReading:
-        if self._handles:
-            if empty_cache:
-                torch.cuda.empty_cache()
-            with suppress(self._nvml.NVMLError):
-                total = sum(self._nvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in self._handles)
-                return NvmlReading(self._used_by_process(), total)
-        return NvmlReading()
-
-    def _used_by_process(self) -> int | None:
-        try:
-            sizes = [
-                entry.usedGpuMemory
-                for handle in self._handles
-                for entry in self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-                if entry.pid == os.getpid()
-            ]
-        except self._nvml.NVMLError:
-            return None
-        # In a container, the driver lists this process under another id.
+        if not self._handles:
+            return NvmlReading()
+        if empty_cache:
+            torch.cuda.empty_cache()
+        nvml = self._nvml
+        if not (memories := self._ask(nvml.nvmlDeviceGetMemoryInfo, self._handles)):
+            return NvmlReading()
+        total = sum(memory.used for memory in memories)
+        lists = self._ask(nvml.nvmlDeviceGetComputeRunningProcesses, self._handles)
+        processes = [process for listed in lists for process in listed]
+        if sizes := [process.usedGpuMemory for process in processes if process.pid == os.getpid()]:
+            return NvmlReading(None if None in sizes else sum(sizes), total)
+        # In a container, the driver lists no process, or this one under another id.
         holds_memory = any(self._chosen is None or n in self._chosen for n in gpus_in_use())
-        return None if None in sizes or (holds_memory and not sizes) else sum(sizes)
+        return NvmlReading(None if holds_memory or not processes else 0, total, is_listed=False)
+
+    def _ask(self, function: Callable[[Any], Any], gpus: Iterable[Any]) -> list[Any]:
+        """A GPU that has fallen off the bus, or that we may not read, is left out."""
+        answers = []
+        for gpu in gpus:
+            with suppress(self._nvml.NVMLError):
+                answers.append(function(gpu))
+        return answers
 
     def _find_handles(self) -> list[Any]:
         nvml, cuda = self._nvml, torch.cuda
@@ -100,10 +104,10 @@ class NvmlReader:
         if missing := [index for index in indices if index not in present]:
             raise ValueError(f"there is no GPU {missing[0]}; this machine has {len(present)}.")
         if not by_torch:
-            return [nvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
+            return self._ask(nvml.nvmlDeviceGetHandleByIndex, indices)
         # CUDA_VISIBLE_DEVICES renumbers the GPUs for torch, but not for NVML.
         uuids = [cuda.get_device_properties(index).uuid for index in indices]
-        return [nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in uuids]
+        return self._ask(nvml.nvmlDeviceGetHandleByUUID, (f"GPU-{uuid}" for uuid in uuids))
 
 
 class GrowthMeter:
@@ -118,7 +122,7 @@ class GrowthMeter:
     def begin_step(self) -> None:
         if self._precise:
             release_free_memory()
-        self._gpu_at_start = self.nvml.read().process
+        self._gpu_at_start = self.nvml.read()
         self._latest = self._start = self._most = self._read_rss()
 
     def sample(self, *, now: bool = False) -> int:
@@ -131,6 +135,12 @@ class GrowthMeter:
 
     def growth(self) -> ProcessGrowth:
         rss = max(self._most, self._read_rss()) - self._start
-        before, after = self._gpu_at_start, self.nvml.read().process
-        gpu = None if before is None or after is None else max(0, after - before)
-        return ProcessGrowth(rss, gpu)
+        return ProcessGrowth(rss, _gpu_growth(self._gpu_at_start, self.nvml.read()))
+
+
+def _gpu_growth(before: NvmlReading, after: NvmlReading) -> int | None:
+    if not after.is_listed:
+        # Whatever the GPUs have gained may be ours.
+        return 0 if after.process == 0 and (after.total or 0) <= (before.total or 0) else None
+    start = before.process if before.is_listed else 0
+    return None if start is None or after.process is None else max(0, after.process - start)

@@ -10,11 +10,13 @@ from typing import TypeVar
 from pytest_torchmem import notes
 from pytest_torchmem.deferred import Deferred, complete, pending
 from pytest_torchmem.events import Emit
+from pytest_torchmem.recording.calls.graph_watch import GraphWatch
 from pytest_torchmem.recording.calls.handlers import CallHandlers
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.tracing.tracer import Tracer, untraced
 from pytest_torchmem.recording.tracking.storages import StorageTracker
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
+from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
 _Result = TypeVar("_Result", bound=Deferred)
 
@@ -52,6 +54,12 @@ class Recorder(AbstractContextManager[None]):
 
     def poll(self, frame: FrameType) -> None:
         """Called at each traced line and module call: a chance to keep memory bounded."""
+
+    def watch_graphs(self) -> GraphWatch:
+        """Call this before the block starts."""
+        graphs = GraphWatch()
+        self._calls.add({TracedFunction.BACKWARD: graphs.on_backward})
+        return graphs
 
     def begin_step(self) -> None:
         """Called by ``measure_steps`` before each step."""

@@ -10,6 +10,7 @@ from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.recording import process_memory
 from pytest_torchmem.recording.devices.supported import DEVICE_TYPES
 from pytest_torchmem.recording.garbage_collection import pause_gc
+from pytest_torchmem.recording.other_profilers import OtherProfilers
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.profiler import ProfilerResults
@@ -42,8 +43,9 @@ class SharedProfiler:
         self._log_level = self._own_growth = self.polls_in_chunk = 0
         self.records_shapes = False
         self.devices = {name: device_type() for name, device_type in DEVICE_TYPES.items()}
-        self.device_error: MeasurementError | None = None
-        """Why a device could not read the last chunk. It is kept, so that the next still starts."""
+        self.others = OtherProfilers()
+        self.error: MeasurementError | None = None
+        """Why the last chunk cannot be read. It is kept, so that the next still starts."""
 
     @property
     def in_use(self) -> bool:
@@ -54,6 +56,7 @@ class SharedProfiler:
             raise MeasurementError(
                 "another thread is being measured, and only one can be. Measure them in turn."
             )
+        self.others.stop_revived()
         if self._thread is None and profiler.is_in_use():
             raise MeasurementError(ONE_PROFILER)
         self._next_chunk([*self._subscribers, subscriber])
@@ -88,6 +91,7 @@ class SharedProfiler:
     def after_fork(self) -> None:
         """In a forked child the profiler is still on, but its subscribers will never finish."""
         self._subscribers = ()
+        self.others.after_fork()
         for device in self.devices.values():
             device.after_fork()
         if self._thread != threading.get_ident():
@@ -122,7 +126,8 @@ class SharedProfiler:
     def _start(self, subscribers: Sequence[Subscriber]) -> None:
         self.records_shapes = any(one.wants_shapes for one in subscribers)
         times = self.devices["cuda"].runs_kernels and any(one.wants_times for one in subscribers)
-        profiler.start(self.records_shapes, times=times)
+        with self.others.starting_ours():
+            profiler.start(self.records_shapes, times=times)
         self._chunk_range = profiler.record_range(profiler.CHUNK_RANGE)
         self._chunk_range.__enter__()
         for device in self.devices.values():
@@ -134,15 +139,18 @@ class SharedProfiler:
         self._log_level, level.value = level.value, max(level.value, profiler.ERRORS_ONLY)
 
     def _stop(self) -> ProfilerResults:
-        self._thread = self.device_error = None
+        self._thread = self.error = None
         profiler.cpp_log_level().value = self._log_level
         self._chunk_range.__exit__(None, None, None)
-        results = profiler.stop()
+        with self.others.stopping_ours():
+            results = profiler.stop()
+            if self.others.interrupted:
+                self.error = MeasurementError(f"another thread ran a profiler, but {ONE_PROFILER}")
         for device in self.devices.values():
             try:
                 device.stop(results)
             except MeasurementError as error:
-                self.device_error = error
+                self.error = error
         return results
 
 

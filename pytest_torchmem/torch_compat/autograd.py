@@ -1,5 +1,6 @@
 """The state of the autograd engine."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,3 +36,16 @@ def running_node() -> RunningNode | None:
     # AccumulateGrad nodes belong to no operator, and have the largest possible number.
     sequence = node._sequence_nr()
     return RunningNode(_C._current_graph_task_id(), node.name(), -1 if sequence >> 63 else sequence)
+
+
+def nodes_since(tensors: Iterable[torch.Tensor], first: int) -> Iterator[tuple[int, Any]]:
+    """The nodes behind these tensors whose sequence numbers are ``first`` or more, with those."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None:
+            sequence = node._sequence_nr()
+            if first <= sequence < 1 << 63 and sequence not in seen:
+                seen.add(sequence)
+                yield sequence, node
+                waiting += [before for before, _ in node.next_functions]

@@ -103,6 +103,16 @@ def only_changes_views(operator: object) -> bool:
 
 
 @cache
+def reads_its_inputs(name: str) -> bool:
+    """Not if it makes a view, or needs only a shape, or is a range that is no operator."""
+    if name.endswith("_like") or name.startswith("aten::new_") or "::" not in name:
+        return False
+    schemas = _C._jit_get_schemas_for_operator(name)
+    aliases = (result.alias_info for schema in schemas for result in schema.returns)
+    return bool(schemas) and all(alias is None or alias.is_write for alias in aliases)
+
+
+@cache
 def _composite_key(operator: object) -> object:
     """The dispatch key of the kernel that runs on the CPU, if it only calls other operators."""
     if not isinstance(operator, _OpOverload):

@@ -1,6 +1,6 @@
 """What an ``nn.Module`` holds itself, read directly: its public methods are slow, or overridden."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -19,6 +19,23 @@ def own_buffers(module: nn.Module) -> list[Tensor]:
 
 def own_children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def has_own_tensor(module: nn.Module, name: object) -> bool:
+    """For any module, even one whose ``__init__`` has not run."""
+    tables = (vars(module).get("_parameters"), vars(module).get("_buffers"))
+    return any(isinstance(table, dict) and table.get(name) is not None for table in tables)
+
+
+def is_whole(module: nn.Module) -> bool:
+    return {"_parameters", "_buffers", "_modules"} <= vars(module).keys()
+
+
+def is_module_state(value: object) -> TypeGuard[Tensor]:
+    """For an input of a compiled graph. Dynamo marks the buffers that it has seen."""
+    return isinstance(value, nn.Parameter) or (
+        isinstance(value, Tensor) and "_dynamo_static_input_type" in vars(value)
+    )
 
 
 def state_tables(module: nn.Module) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -23,6 +24,8 @@ OPERATOR_SCOPE: object = _C._profiler.RecordScope.FUNCTION
 CHUNK_RANGE = "torchmem chunk"
 ALLOCATION_NAME = "[memory]"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
+PREPARE, ENABLE, DISABLE = "_prepare_profiler", "_enable_profiler", "_disable_profiler"
+"""The names by which ``torch.autograd.profiler`` calls C++."""
 LEAF_NODE = "torch::autograd::AccumulateGrad"
 
 
@@ -70,18 +73,21 @@ class ProfilerResults(Protocol):
     def events(self) -> Sequence[FlatEvent]: ...
 
 
-def start(shapes: bool, *, times: bool = False) -> None:
-    profiler = _C._profiler
-    config = profiler.ProfilerConfig(
-        profiler.ProfilerState.KINETO,
+def _config(shapes: bool) -> object:
+    return _C._profiler.ProfilerConfig(
+        _C._profiler.ProfilerState.KINETO,
         shapes,
         True,  # profile_memory
         False,  # with_stack
         False,  # with_flops
         False,  # with_modules
         # On CUDA, a product's overload tells its result from cuBLAS's workspace.
-        profiler._ExperimentalConfig(capture_overload_names=shapes or _C._has_cuda),
+        _C._profiler._ExperimentalConfig(capture_overload_names=shapes or _C._has_cuda),
     )
+
+
+def start(shapes: bool, *, times: bool = False) -> None:
+    profiler, config = _C._profiler, _config(shapes)
     # Allocations on every device are reported through the CPU activity.
     activities = {profiler.ProfilerActivity.CPU}
     if times and torch.cuda.is_available():
@@ -102,6 +108,23 @@ def start(shapes: bool, *, times: bool = False) -> None:
 stop: Callable[[], ProfilerResults] = _C._autograd._disable_profiler
 
 
+def open_trace() -> None:
+    """Gives Kineto a trace, in place of any that it has."""
+    # Replacing a trace stops the profiler of the thread that does it.
+    arguments = _config(False), {_C._profiler.ProfilerActivity.CPU}
+    thread = threading.Thread(target=_C._autograd._prepare_profiler, args=arguments)
+    thread.start()
+    thread.join()
+
+
+def stop_revived() -> None:
+    """Stops a profiler again that autograd has put back, with the rest of a thread's state."""
+    if _C._autograd._profiler_enabled():
+        open_trace()
+        stop()
+        _C._autograd._clear_callbacks()  # The first stop used up the handle of its own.
+
+
 def roots_of(results: ProfilerResults) -> list[ProfilerEvent]:
     """The outermost events, with the children of `CHUNK_RANGE` in its place.
 
@@ -115,11 +138,12 @@ def roots_of(results: ProfilerResults) -> list[ProfilerEvent]:
 
 
 def is_in_use() -> bool:
-    if _C._autograd._profiler_enabled():
+    """On any thread."""
+    profiler = torch.autograd.profiler
+    if _C._autograd._profiler_enabled() or profiler._is_profiler_enabled:
         return True
     # A profiler that is warming up is not enabled, yet starting another crashes the process. It can
     # only be found on the heap; the step tracker tells us when that search is worth its time.
-    profiler = torch.autograd.profiler
     return "ProfilerStep" in profiler.KinetoStepTracker._step_dict and any(
         type(other) is profiler.profile and other.entered and other.kineto_results is None
         for other in gc.get_objects()

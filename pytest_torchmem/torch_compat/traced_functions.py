@@ -10,6 +10,9 @@ class TracedFunction(Enum):
     """What a call of one of `TRACED_FUNCTIONS` means to a recorder."""
 
     MODULE_CALL = auto()
+    MODULE_ATTRIBUTE = auto()
+    MODULE_MADE = auto()
+    WITHOUT_DYNAMO = auto()
     BACKWARD = auto()
     RECOMPUTATION = auto()
     CHECKPOINT_PACK_HOOK = auto()
@@ -28,6 +31,9 @@ class TracedFunction(Enum):
     COALESCED_COLLECTIVE = auto()
     DTENSOR_SHAPE_INFERENCE = auto()
     THREAD_START = auto()
+    EVENT_LOOP_CALL = auto()
+    QUEUE_PUT = auto()
+    IMPORT = auto()
 
 
 _Is = TracedFunction
@@ -35,6 +41,10 @@ _FSDP2 = "torch.distributed.fsdp._fully_shard"
 _SHARDING = "torch.distributed.tensor._sharding_prop"
 TRACED_FUNCTIONS = {
     ("torch.nn.modules.module", "_wrapped_call_impl"): _Is.MODULE_CALL,
+    ("torch.nn.modules.module", "__getattr__"): _Is.MODULE_ATTRIBUTE,
+    ("torch.nn.modules.module", "__init__"): _Is.MODULE_MADE,
+    ("torch.nn.modules.module", "__setstate__"): _Is.MODULE_MADE,
+    ("torch._dynamo.eval_frame", "_fn"): _Is.WITHOUT_DYNAMO,
     ("torch.autograd", "backward"): _Is.BACKWARD,
     ("torch.autograd", "grad"): _Is.BACKWARD,
     ("torch.utils.checkpoint", "recompute_fn"): _Is.RECOMPUTATION,
@@ -71,6 +81,8 @@ TRACED_FUNCTIONS = {
 
 ENGINE_CALL = "_engine_run_backward"
 """The last Python function before autograd's C++ engine."""
+COMPILED_GRAPH = "__compiled_fn_"
+"""How the name starts by which a function that Dynamo has rewritten calls its graph."""
 RECORD_RANGE = "_RecordFunctionFast"
 """Code that uses this name may have opened a profiler range."""
 PLAIN_CALLERS = (

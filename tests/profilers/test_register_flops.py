@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils import flop_counter
 
 from pytest_torchmem import MeasurementError, measure, register_flops
 from pytest_torchmem.profilers.register_flops import temporary_rule_for
@@ -137,3 +138,51 @@ def test_a_namespace_that_starts_like_one_of_torchs_is_the_users(namespace, x):
     with measure() as step:
         getattr(torch.ops, namespace).mm(x.detach())
     assert step.uncounted == (f"{namespace}::mm",)
+
+
+@pytest.fixture
+def formulas(monkeypatch):
+    monkeypatch.setattr(flop_counter, "flop_registry", dict(flop_counter.flop_registry))
+    return flop_counter.register_flop_formula
+
+
+@torch.library.custom_op("torchmem_tests::tile", mutates_args=())
+def tile(x: torch.Tensor, times: int = 2) -> torch.Tensor:
+    return (x @ x.T).repeat(times, 1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "raw"),
+    [
+        (lambda x, times=2, out_shape=None: x[1] * times * out_shape[0], False),
+        (lambda x, times=2, out_val=None: x.size(1) * times * len(out_val), True),
+    ],
+)
+def test_a_formula_from_torchs_own_registry_is_used(formulas, formula, raw):
+    formulas(torch.ops.torchmem_tests.tile, get_raw=raw)(formula)
+    with measure() as step:
+        tile(torch.ones(3, 5), times=7)
+    assert (step.flops, step.uncounted) == (5 * 7 * 21, ())
+    assert step.sources["flops"][0].operator == "torchmem_tests::tile"
+
+
+def test_our_rule_comes_before_torchs_formula(formulas):
+    formulas(torch.ops.torchmem_tests.tile)(lambda *args, **kwargs: 1)
+    with temporary_rule_for(tile), measure() as step:
+        register_flops(tile)(lambda *args: 2)
+        tile(torch.ones(3, 5))
+    assert step.flops == 2
+
+
+def test_a_formula_that_fails_leaves_its_operator_uncounted(formulas):
+    formulas(torch.ops.torchmem_tests.tile)(lambda: 1)
+    with measure() as step:
+        tile(torch.ones(3, 5))
+    assert step.uncounted == ("torchmem_tests::tile",)
+
+
+def test_a_formula_for_an_operator_that_cpp_calls(formulas):
+    formulas(torch.ops.aten._fft_r2c)(lambda shape, *args, out_shape: 5 * shape.numel())
+    with measure() as step:
+        torch.fft.rfft(torch.ones(64))
+    assert (step.flops, step.uncounted) == (5 * 64, ())

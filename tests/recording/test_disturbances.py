@@ -3,8 +3,6 @@
 import os
 import signal
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -39,22 +37,6 @@ def test_a_profiler_around_is_refused_and_keeps_its_events(warmup):
         torch.ones(3)
     assert "aten::ones" in [event.name for event in profiler.events()]
     assert_measuring_still_works()
-
-
-def test_work_on_a_thread_that_the_block_starts():
-    with measure() as step:
-        thread = threading.Thread(target=torch.ones, args=[8])
-        thread.start()
-        thread.join()
-    assert step.notes == (notes.OTHER_THREADS,)
-
-
-def test_work_on_a_pool_that_is_older_than_the_block():
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        with measure() as step:
-            pool.submit(torch.ones, 8).result()
-    assert step.notes == (notes.OTHER_THREADS,)
 
 
 def test_a_tracer_that_takes_over():

@@ -7,9 +7,13 @@ from torch.autograd.profiler import profile, record_function
 
 
 def allocator_peak(build):
-    """The most bytes alive while the step runs. ``build()`` returns ``(step, tracked)``.
+    return allocator_account(build)[0]
 
-    The profile starts before the model is built, so it knows every tensor's size.
+
+def allocator_account(build):
+    """The most bytes alive while the step runs, and those of its own that it leaves alive.
+
+    ``build()`` returns ``(step, tracked)``. The profile starts before that, so it knows every size.
     """
     gc.disable()
     try:
@@ -20,17 +24,18 @@ def allocator_peak(build):
                 step()
     finally:
         gc.enable()
-    live, peak = {}, None
+    live, peak, older = {}, None, set()
     waiting = profiler.kineto_results.experimental_event_tree()[::-1]
     while waiting:
         event = waiting.pop()
         waiting += event.children[::-1]
         if event.name == "the step":
-            peak = 0
+            peak, older = 0, set(live)
         elif event.name == "[memory]":
             live.pop(event.extra_fields.ptr, None)
+            older.discard(event.extra_fields.ptr)
             if event.extra_fields.alloc_size > 0:
                 live[event.extra_fields.ptr] = event.extra_fields.alloc_size
         if peak is not None:
             peak = max(peak, sum(live.values()))
-    return peak
+    return peak, sum(size for address, size in live.items() if address not in older)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.flops.registry import BUILT_IN, FAMILY, PRIMAL, USER_RULES, is_heavy
 from pytest_torchmem.analysis.origins import Origin, ProgramPosition, SequenceMap
-from pytest_torchmem.events import Arguments, BackwardNode, Enter, Operator, Scope
+from pytest_torchmem.events import Arguments, BackwardNode, Enter, Flops, Operator, Scope
 from pytest_torchmem.figures import FLOP_PARTS
 
 _FORWARD, _BACKWARD, _OPTIMIZER = FLOP_PARTS
@@ -47,6 +47,7 @@ class _RunningOperator:
     has_rule: bool
     in_counted_operator: bool
     aborted: bool = False
+    has_formula: bool = False
     flops_inside: list[_OperatorFlops] = field(default_factory=list)
     uncounted_inside: list[str] = field(default_factory=list)
     tangents_from: int | None = None
@@ -99,7 +100,7 @@ class FlopCounter:
         elif event.scope is Scope.RECOMPUTATION:
             # It may be set off by a node whose own work a rule has replaced.
             context = _Context(_BACKWARD)
-        elif event.scope is Scope.COMPILER:
+        elif event.scope in (Scope.COMPILER, Scope.FLOP_RULE):
             context = context._replace(muted=True)
         elif event.scope is Scope.OPTIMIZER:
             context = context._replace(phase=_OPTIMIZER)
@@ -109,6 +110,22 @@ class FlopCounter:
 
     def leave(self) -> None:
         self._contexts.pop()
+
+    def add(self, event: Flops) -> None:
+        # Autocast and tensor subclasses pass a call on, and both are recorded.
+        is_repeat = sum(one.event.name == event.operator for one in self._open) > 1
+        if self._contexts[-1].muted or is_repeat:
+            return
+        if event.flops is None:
+            self.uncounted.add(event.operator)
+            return
+        origin = self._position.origin()._replace(operator=event.operator)
+        self._charge(self.phase, event.device, origin, event.flops)
+        if self._open:
+            self._open[-1].flops_inside.append(_OperatorFlops(event.operator, 0, event.device))
+        # It stands for all that runs inside the operator.
+        if self._open and self._open[-1].event.name == event.operator:
+            self._open[-1].has_formula = True
 
     def start_node(self, event: BackwardNode) -> None:
         muted = self._contexts[-1].muted
@@ -134,7 +151,7 @@ class FlopCounter:
         else:
             outer = self._open[-1] if self._open else None
             in_counted_operator = outer is not None and (
-                outer.has_rule or outer.in_counted_operator
+                outer.has_rule or outer.has_formula or outer.in_counted_operator
             )
             operator = _RunningOperator(
                 event, self.allocations, name in BUILT_IN, in_counted_operator
@@ -174,6 +191,8 @@ class FlopCounter:
         costs, uncounted = operator.flops_inside, operator.uncounted_inside
         if operator.has_rule:
             costs, uncounted = self._apply_built_in(operator)
+        elif operator.has_formula:
+            costs, uncounted = costs[:1], []
         elif not costs and (uncounted or not name.startswith("aten::") or self._ran(operator)):
             uncounted = [name]
         if not operator.in_counted_operator:

@@ -76,9 +76,9 @@ _NAMESPACES_WITHOUT_FLOPS = {
         "_dtensor",
         "fsdp",
     ),
-    *("inductor", "inductor_prims", "prim", "prims", "rngprims", "profiler", "torch"),
+    *("inductor", "inductor_prims", "prims", "rngprims", "profiler", "torch"),
 }
-_TORCH_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "quantized", "_quantized", "sparse")
+_TORCH_NAMESPACES = ("aten", "mkl", "mkldnn", "onednn", "prim", "quantized", "_quantized", "sparse")
 
 
 @cache

@@ -48,6 +48,7 @@ class DeviceMemory:
         self._peak_with_workspace = self._toward_peak.size + self._overhead
         self._most_reserved = self._reserved
         self._communication: int | None = None
+        self._untracked_reads: dict[int, int] = {}
 
     def set_allocator(self, state: AllocatorState) -> None:
         self._overhead, self._reserved = state.overhead, state.reserved
@@ -56,6 +57,10 @@ class DeviceMemory:
 
     def send(self, size: int) -> None:
         self._communication = (self._communication or 0) + size
+
+    def read(self, address: int, size: int) -> None:
+        if self._live.get(address) not in self._toward_peak:
+            self._untracked_reads[address] = max(size, self._untracked_reads.get(address, 0))
 
     def allocate(self, address: int, size: int, origin: Origin, *, is_workspace: bool) -> None:
         # If the address was in use, a thread that we cannot see has freed it.
@@ -136,7 +141,8 @@ class DeviceMemory:
             "communication": self._communication,
         }
         timeline = self._timeline.points_by_band() if self._timeline else ()
-        return DeviceStep({**attributed, **flops}, totals, timeline)
+        untracked = sum(self._untracked_reads.values())
+        return DeviceStep({**attributed, **flops}, totals, timeline, untracked)
 
     def tensor_growth(self) -> Attribution:
         """What this step has allocated and not freed, less what it has freed of older memory."""
@@ -154,6 +160,7 @@ class DeviceMemory:
         self._peak_with_workspace = max(self._peak_with_workspace, allocated)
 
     def _allocation_of(self, storage: Storage) -> Allocation:
+        self._untracked_reads.pop(storage.address, None)
         if storage.address not in self._live:
             self._live[storage.address] = Allocation(storage.size, None, is_new=False)
         return self._live[storage.address]

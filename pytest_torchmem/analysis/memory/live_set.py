@@ -42,7 +42,7 @@ class LiveSet:
         self._clock = 0
         self._candidates: deque[_Candidate] = deque(maxlen=candidates_kept)
 
-    def __contains__(self, allocation: Allocation) -> bool:
+    def __contains__(self, allocation: object) -> bool:
         return allocation in self._since
 
     def add(self, allocation: Allocation) -> None:

@@ -6,6 +6,7 @@ workspace if it is freed before the innermost built-in operator that allocated i
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 from pytest_torchmem import events
@@ -14,6 +15,9 @@ from pytest_torchmem.events import Allocate, BackwardNode, End, Enter, Free, Lea
 _KERNEL_NAMESPACES = ("aten::", "c10d::", "mkl::", "mkldnn::", "onednn::", "quantized::")
 # These only hand out memory; whoever called them is the one using it.
 _FACTORY = re.compile(r"aten::(empty.*|zeros.*|new_.*|resize_|full|ones)")
+# These choose their implementation by the thread count and the instruction set. One is a single
+# call of oneDNN, and another copies each group, convolves it, and concatenates the results.
+_ONE_KERNEL = {"aten::convolution", "aten::_convolution", "aten::convolution_backward"}
 
 
 @cache
@@ -21,8 +25,10 @@ def is_factory(name: str) -> bool:
     return _FACTORY.fullmatch(name) is not None
 
 
+@dataclass(slots=True)
 class _KernelCall:
-    running = True
+    includes_inner: bool = False
+    running: bool = True
 
 
 def find_workspace(chunk: Sequence[events.Event]) -> set[int]:
@@ -34,11 +40,12 @@ def find_workspace(chunk: Sequence[events.Event]) -> set[int]:
     compiler = None
     for position, event in enumerate(chunk):
         if type(event) is Operator:
-            if is_factory(event.name):
-                stack.append((stack[-1][0], False))
+            outer = stack[-1][0]
+            if is_factory(event.name) or (outer and outer.includes_inner):
+                stack.append((outer, False))
             else:
                 is_kernel = event.name.startswith(_KERNEL_NAMESPACES)
-                stack.append((_KernelCall() if is_kernel else None, True))
+                stack.append((_KernelCall(event.name in _ONE_KERNEL) if is_kernel else None, True))
         elif type(event) is End:
             kernel, is_own = stack.pop()
             if kernel and is_own:

@@ -40,7 +40,7 @@ class LineSampler:
     def sample(self, line: SourceLine | None, *, resumed: bool = False) -> None:
         self._line = line
         self._release_free_memory()
-        process, total = self._nvml.read(empty_cache=True)
+        process, total, _ = self._nvml.read(empty_cache=True)
         self._emit(LineSample(line, PROFILER.rss(), process, total, resumed))
 
     def _release_free_memory(self) -> None:

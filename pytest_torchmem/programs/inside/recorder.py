@@ -16,6 +16,7 @@ from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing import frames
 from pytest_torchmem.torch_compat.autograd import in_backward
+from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
 SETUP = "setup"
 """The name of all that comes before the first call of a module."""
@@ -46,6 +47,8 @@ class ProgramRecorder(ProfilerRecorder):
         self.at_next_line: Callable[[], None] | None = None
         """Called at the next line outside a backward pass."""
         super().__init__((), consume, needs_shapes, USER_RULES)
+        # All on the GPU counts anyway, and a model that is only looked at may belong on the host.
+        self._calls.ignore(TracedFunction.MODULE_ATTRIBUTE)
 
     @property
     def is_tracing(self) -> bool:
@@ -77,6 +80,7 @@ class ProgramRecorder(ProfilerRecorder):
                 self._flush_if_due(frame)
 
     def mark_step(self, name: str) -> None:
+        PROFILER.others.stop_revived()
         if self.is_tracing:
             self.tracked.update_all()
             self.emit(StepEnd(name))

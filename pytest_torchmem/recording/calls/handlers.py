@@ -7,21 +7,19 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import nn
-from torch.autograd.function import FunctionCtx
 
 from pytest_torchmem import notes
-from pytest_torchmem.events import Abort, Arguments, Emit, Enter, Leave, Scope, SourceLine
+from pytest_torchmem.events import Abort, Emit, Enter, Leave, Scope, SourceLine
+from pytest_torchmem.recording.calls import threads
 from pytest_torchmem.recording.calls.module_calls import ModuleCalls
+from pytest_torchmem.recording.calls.rule_calls import RuleCalls
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing import frame_locals, frames
 from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, Handler, OnLine, OnReturn
 from pytest_torchmem.recording.tracking import optimizers
-from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
 from pytest_torchmem.torch_compat.autograd import in_backward
-from pytest_torchmem.torch_compat.dispatcher import bind_to_schema, name_if_operator, overload_of
-from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
 
@@ -40,32 +38,40 @@ class CallHandlers:
         self._emit, self._poll, self._tracked = emit, poll, tracked
         self._user_rules, self._tensorless = user_rules, tensorless
         self._on_user_line = self._on_line if lines else poll
-        self._modules = ModuleCalls(tracked, emit)
+        self._modules, self._rules = ModuleCalls(tracked, emit), RuleCalls(user_rules, emit)
         self._line: SourceLine | None = None
         self._closure: CodeType | None = None
         self._by_function: dict[TracedFunction, list[Handler]] = {
             TracedFunction.MODULE_CALL: [poll, self._modules.on_call],
+            TracedFunction.MODULE_ATTRIBUTE: [self._modules.on_attribute],
+            TracedFunction.MODULE_MADE: [self._modules.on_made],
+            TracedFunction.WITHOUT_DYNAMO: [self._modules.on_compiled_graph],
             TracedFunction.BACKWARD: [self._on_backward],
             TracedFunction.RECOMPUTATION: [lambda frame: self._enter(Scope.RECOMPUTATION)],
             TracedFunction.COMPILER: [self._on_compiler],
             TracedFunction.INDUCTOR_CODE: [lambda frame: emit(notes.INDUCTOR)],
             TracedFunction.FUNC_TRANSFORM: [self._on_transform],
-            TracedFunction.OPERATOR_CALL: [self._on_operator],
+            TracedFunction.OPERATOR_CALL: [self._rules.on_operator],
             TracedFunction.SWAP_TENSORS: [self._on_swap],
             TracedFunction.RESIZE_STORAGE: [self._on_resize],
             TracedFunction.FSDP1_FORWARD: [lambda frame: emit(notes.FSDP1)],
-            TracedFunction.THREAD_START: [lambda frame: emit(notes.OTHER_THREADS)],
         }
+        self.add(threads.thread_handlers(emit))
 
     def add(self, handlers: Mapping[TracedFunction, Handler]) -> None:
         """For the handlers that only one kind of recorder needs."""
         for function, handler in handlers.items():
             self._by_function.setdefault(function, []).append(handler)
 
+    def ignore(self, function: TracedFunction) -> None:
+        del self._by_function[function]
+
     def on_running(self, frame: FrameType) -> OnLine | None:
         """For the frames that were already running when the block began."""
         if not frames.is_user_code(frame):
             return None
+        if threads.may_start_a_thread(frame):
+            self._emit(notes.OTHER_THREADS)
         self._move_to(SourceLine(frame.f_code.co_filename, frame.f_lineno))
         return self._on_user_line
 
@@ -80,10 +86,12 @@ class CallHandlers:
             handlers.append(self._on_step if code.co_name == "step" else self._on_zero_grad)
         elif code.co_name == "forward":
             handlers.append(self._modules.on_forward)
-        elif is_user_code and code.co_varnames[:1] == ("self",) and code.co_name[:2] != "__":
+        elif is_user_code and code.co_varnames[:1] == ("self",) and _may_compute(code.co_name):
             handlers.append(self._modules.on_method)
+        if threads.may_start_a_thread(frame):
+            handlers += self._by_function[TracedFunction.THREAD_START]
         if code in self._user_rules:
-            handlers.append(self._on_function_with_rule)
+            handlers.append(self._rules.on_function)
         if is_user_code and self._tensorless and code in self._tensorless:
             return FunctionHandlers([self._on_callback, *handlers])
         if is_user_code:
@@ -92,8 +100,8 @@ class CallHandlers:
         is_optimizer = frames.module_name(frame).startswith("torch.optim.")
         return FunctionHandlers(handlers, self._poll if is_optimizer else None)
 
-    def _enter(self, scope: Scope, call: tuple[Hashable, Arguments] | None = None) -> OnReturn:
-        self._emit(Enter(scope, call=call))
+    def _enter(self, scope: Scope) -> OnReturn:
+        self._emit(Enter(scope))
         return lambda value: self._emit(Leave(scope))
 
     # Lines
@@ -165,27 +173,6 @@ class CallHandlers:
         elif optimizers.is_optimizer(owner):
             self._tracked.update_optimizer(owner, stepped=False)
 
-    # Calls that have a FLOP rule of the user's
-
-    def _on_function_with_rule(self, frame: FrameType) -> OnReturn:
-        positional, keywords = frame_locals.call_arguments(frame)
-        # A rule gets the arguments of apply, and the context would keep saved tensors alive.
-        if positional and isinstance(positional[0], FunctionCtx):
-            positional = positional[1:]
-        return self._enter(Scope.FLOP_RULE, (frame.f_code, _shapes_of(positional, keywords)))
-
-    def _on_operator(self, frame: FrameType) -> OnReturn | None:
-        """The arguments are read here, because the profiler records no strings or objects."""
-        if not self._user_rules:
-            return None
-        target = frame_locals.first_argument(frame)
-        name = name_if_operator(target)
-        if name is None or name not in self._user_rules:
-            return None
-        positional, keywords = frame_locals.call_arguments(frame)
-        bound = bind_to_schema(name, overload_of(target), positional[1:], keywords)
-        return self._enter(Scope.FLOP_RULE, (name, _shapes_of(*bound)))
-
     # Calls that disturb the recording
 
     def _on_compiler(self, frame: FrameType) -> OnReturn:
@@ -208,10 +195,8 @@ class CallHandlers:
             PROFILER.flush()
 
 
-def _shapes_of(positional: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
-    with without_torch_function():
-        device = next((str(t.device) for t in tensors_in((positional, keywords))), "cpu")
-        return Arguments(as_shapes(positional), as_shapes(keywords), device)
+def _may_compute(method: str) -> bool:
+    return method in ("__call__", "__getitem__") or not method.startswith("__")
 
 
 def _code_of(function: Any) -> CodeType | None:

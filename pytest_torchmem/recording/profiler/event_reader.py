@@ -1,6 +1,7 @@
 """Translates the profiler's results into events, with the recorder's own events in their places."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from functools import cache
@@ -12,8 +13,10 @@ from pytest_torchmem import events, notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import End, Event, Operator, Timestamp
 from pytest_torchmem.notes import Note
-from pytest_torchmem.recording.devices.supported import supported_name
+from pytest_torchmem.recording.devices.supported import has_other_accelerator, supported_name
 from pytest_torchmem.recording.distributed.collectives import Collectives, with_buffers_as_workspace
+from pytest_torchmem.recording.profiler.input_reader import reads_of
+from pytest_torchmem.recording.profiler.machine_choices import CHOICES, dependence_of
 from pytest_torchmem.recording.profiler.operator_reader import OperatorReader
 from pytest_torchmem.recording.shared_profiler import EXCLUDED, PROFILER
 from pytest_torchmem.torch_compat import profiler
@@ -38,8 +41,9 @@ class EventReader:
         user_rules: Container[Hashable],
         *,
         times: bool,
+        reads: bool,
     ) -> None:
-        self._times = times
+        self._times, self._reads = times, reads and needs_shapes is not None
         self._markers: dict[str, tuple[Event, ...]] = {}
         self._devices_used = {"cpu"}
         self.notes_sent: set[Note] = set()
@@ -60,8 +64,8 @@ class EventReader:
             pass
 
     def translate(self, results: ProfilerResults) -> list[Event]:
-        if PROFILER.device_error:
-            raise PROFILER.device_error
+        if PROFILER.error:
+            raise PROFILER.error
         markers, self._markers = self._markers, {}
         roots = profiler.roots_of(results)
         if self._times:
@@ -96,7 +100,8 @@ class EventReader:
         flat_events = cache(lambda: {flat.correlation_id(): flat for flat in results.events()})
         times, by_name, append = self._times, self._operators.without_arguments, chunk.append
         kernels = profiler.kernel_times(results) if times else Counter()
-        devices, open_by_name = PROFILER.devices, 0
+        devices, open_by_name, reads_all = PROFILER.devices, 0, has_other_accelerator()
+        outermost = sys.maxsize  # Where the running operator's children begin in `waiting`.
         # Our events wait here too, behind an item's children. An Operator stands for its own end.
         waiting: list[ProfilerEvent | Operator | End | Timestamp] = [*reversed(roots)]
         while waiting:
@@ -130,6 +135,11 @@ class EventReader:
                     waiting += _markers_and_frees_in(item)
                 continue
             start: Sequence[Event]
+            if self._reads and (len(waiting) < outermost or reads_all):
+                chunk += reads_of(name, item)
+                outermost = len(waiting) if "::" in name else sys.maxsize
+            if name in CHOICES:
+                chunk += dependence_of(name, item)
             if operator := by_name(name):
                 children = item.children
                 # The autograd nodes of an inner operator are charged to the outer one anyway.
@@ -158,7 +168,7 @@ class EventReader:
         """A block reports nothing about a GPU that it does not use, whatever is left on that."""
         used = self._devices_used
         for event in chunk:
-            if isinstance(event, events.Allocate | events.UnseenAllocate):
+            if isinstance(event, events.Allocate | events.UnseenAllocate | events.Read):
                 used.add(event.device)
             elif type(event) is events.Holdings:
                 used |= event.devices

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from pytest_torchmem import notes
-from pytest_torchmem.events import Arguments, BackwardNode, Event, Operator
+from pytest_torchmem.events import Arguments, BackwardNode, Event, Flops, Operator
 from pytest_torchmem.recording.devices.supported import supported_name
 from pytest_torchmem.recording.distributed.collectives import NAMESPACE, Collectives
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.dispatcher import bind_to_schema
+from pytest_torchmem.torch_compat.flop_formulas import apply_formula, registered_formulas
 from pytest_torchmem.torch_compat.profiler import FlatEvent, ProfilerEvent, TensorMetadata
 from pytest_torchmem.torch_compat.tensors import DENSE_LAYOUTS
 
@@ -38,7 +39,8 @@ class OperatorReader:
 
     def _without_arguments(self, name: str) -> Operator | None:
         """The event for a built-in operator whose arguments are not needed, otherwise ``None``."""
-        if name.startswith("aten::") and not (self._needs_shapes(name) or _is_compressed(name)):
+        needs_shapes = self._needs_shapes(name) or name in registered_formulas()
+        if name.startswith("aten::") and not (needs_shapes or _is_compressed(name)):
             return Operator(name)
         return None
 
@@ -65,6 +67,8 @@ class OperatorReader:
                 values = [b if a is None else a for a, b in zip(values, lists, strict=True)]
             arguments = self._arguments(name, item.overload_name, values)
         start: list[Event] = [Operator(name, fields.sequence_number, arguments)]
+        if self._with_shapes and arguments is None and name in registered_formulas():
+            start.append(_by_formula(name, item, flat_events()[item.correlation_id]))
         if self._with_shapes and _is_compressed(name):
             start.append(notes.KEPT_ALIVE)
         return start
@@ -84,6 +88,21 @@ class OperatorReader:
             sparse=any(tensor.layout not in DENSE_LAYOUTS for tensor in tensors),
             needs_output=not in_place and device != "meta",
         )
+
+
+def _by_formula(name: str, item: ProfilerEvent, flat: FlatEvent) -> Flops:
+    """For a call from C++, whose result we do not see. One from Python has been counted."""
+    recorded = zip(item.extra_fields.inputs, flat.concrete_inputs(), strict=True)
+    values = [b if a is None else a for a, b in recorded]
+    bound = bind_to_schema(name, item.overload_name or "default", _on_meta(values), {})
+    devices = (supported_name(one.device) for one in values if type(one) is TensorMetadata)
+    return Flops(name, next(devices, "cpu"), apply_formula(name, *bound, None))
+
+
+def _on_meta(value: object) -> Any:
+    if type(value) is TensorMetadata:
+        return torch.empty(value.sizes, dtype=value.dtype, device="meta")
+    return list(map(_on_meta, value)) if type(value) is list else value
 
 
 def _sequence_behind_hooks(name: str, node: ProfilerEvent) -> int:

@@ -3,16 +3,20 @@
 import gc
 import os
 import sys
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import ClassVar
 
 from pytest_torchmem import notes
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Emit, Enter, Event, Leave, Scope
+from pytest_torchmem.recording.calls import threads
+from pytest_torchmem.recording.calls.frozen_modules import emit_hidden_convolutions
+from pytest_torchmem.recording.calls.imports import Imports
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
+from pytest_torchmem.recording.devices.supported import refusing_mps
 from pytest_torchmem.recording.garbage_collection import pause_gc
 from pytest_torchmem.recording.process_memory import GrowthMeter
 from pytest_torchmem.recording.profiler.event_reader import EventReader
@@ -23,7 +27,7 @@ from pytest_torchmem.recording.tracing.frame_locals import call_arguments
 from pytest_torchmem.recording.tracing.tracer import CallRefused, OnReturn, running_frames
 from pytest_torchmem.recording.tracking.storages import PLAIN_TYPES, StorageTracker
 from pytest_torchmem.torch_compat.profiler import ProfilerResults
-from pytest_torchmem.torch_compat.traced_functions import TracedFunction
+from pytest_torchmem.torch_compat.traced_functions import ENGINE_CALL, TracedFunction
 
 # Reading a chunk costs up to 7 KB per operator, and there are a few operators to a poll.
 _POLLS_PER_CHUNK = 1024
@@ -39,6 +43,7 @@ class ProfilerRecorder(Recorder):
     ``needs_shapes`` picks the operators whose arguments are wanted; ``None`` records no shapes.
     Source ``lines`` cost more than anything else in code that is mostly Python. An ``optional``
     recorder stops, and fails only at the end, if the block starts a profiler or a simulation.
+    One that ``gates`` a test also reports the tensors that operators read, and imports.
     """
 
     _running: ClassVar[list["ProfilerRecorder"]] = []
@@ -55,17 +60,26 @@ class ProfilerRecorder(Recorder):
         times: bool = False,
         precise_rss: bool = False,
         optional: bool = False,
+        gates: bool = False,
     ) -> None:
         self._consume, self.wants_times, self._optional = consume, times, optional
         self._user_rules, self.wants_shapes = user_rules, needs_shapes is not None
+        self._check_mps = refusing_mps()
         self._meter = GrowthMeter(PROFILER.rss, precise=precise_rss)
-        self._reader = EventReader(needs_shapes, user_rules, times=times)
+        self._reader = EventReader(needs_shapes, user_rules, times=times, reads=gates)
         emit = self._emitter()
         storages = StorageTracker(emit)
         super().__init__(to_track, emit, storages, user_rules, lines=lines, tensorless=tensorless)
         self._calls.add(self._reader.collectives.handlers)
         self._calls.add({TracedFunction.ELEMENTWISE_OPTIMIZER: self._on_optimizer})
         self._calls.add({TracedFunction.PROFILER_START: self._on_profiler_start})
+        self._imports = Imports(emit)
+        if needs_shapes:
+            self._calls.add({TracedFunction.MODULE_CALL: partial(emit_hidden_convolutions, emit)})
+        if gates:
+            self._calls.add({TracedFunction.IMPORT: self._imports.on_import})
+            for function in (TracedFunction.MODULE_CALL, TracedFunction.BACKWARD):
+                self._calls.add({function: self._imports.on_model_call})
 
     def _emitter(self) -> Emit:
         return self._reader.emit
@@ -80,6 +94,7 @@ class ProfilerRecorder(Recorder):
         undo.callback(self._running.remove, self)
         self._resume_gc, self._rss_after_gc = pause_gc(), PROFILER.rss()
         undo.callback(self._resume_gc)
+        undo.callback(self._imports.close)
         undo.enter_context(self._meter.nvml.opened())
         undo.callback(PROFILER.drop, self)
         PROFILER.join(self)
@@ -88,6 +103,12 @@ class ProfilerRecorder(Recorder):
         self.tracked.track(to_track)
         self._look_for_threads()
         self.begin_step()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        finally:
+            PROFILER.others.stop_revived()
 
     def read(self, results: ProfilerResults) -> None:
         """Another recorder may have ended the chunk, so an error waits for this one's end."""
@@ -102,6 +123,7 @@ class ProfilerRecorder(Recorder):
         PROFILER.flush()
 
     def poll(self, frame: FrameType) -> None:
+        self._check_mps()
         grown = self._meter.sample() - self._rss_after_gc
         if grown > _GROWTH_BEFORE_GC and gc.isenabled():
             self.emit(Enter(Scope.GARBAGE_COLLECTION))
@@ -113,7 +135,7 @@ class ProfilerRecorder(Recorder):
     def _flush_if_due(self, frame: FrameType) -> None:
         polls = PROFILER.polls_in_chunk = PROFILER.polls_in_chunk + 1
         is_due = polls > _POLLS_PER_CHUNK and not polls % _POLLS_PER_TRY
-        if is_due and frames.outside_operators(frame):
+        if is_due and not self._imports.only_defines and frames.outside_operators(frame):
             PROFILER.flush()
 
     def begin_step(self) -> None:
@@ -137,6 +159,7 @@ class ProfilerRecorder(Recorder):
 
     def _emit_end_of_step(self) -> None:
         self._tracer.raise_if_failed()
+        self._check_mps()
         self.emit(self._meter.growth())
         # Reading the events releases the tensors that they kept alive.
         if notes.KEPT_ALIVE in self._reader.notes_sent:
@@ -147,11 +170,8 @@ class ProfilerRecorder(Recorder):
         self._look_for_threads()
 
     def _look_for_threads(self) -> None:
-        """Threads that stay inside libraries without torch, such as xdist's, do not count."""
-        for thread, top in sys._current_frames().items():
-            is_other = thread != threading.get_ident()
-            if is_other and any(map(frames.is_user_code, running_frames(top))):
-                self.emit(notes.OTHER_THREADS)
+        if threads.others_run_user_code():
+            self.emit(notes.OTHER_THREADS)
 
     def _on_optimizer(self, frame: FrameType) -> OnReturn | None:
         """Records no shapes in torch's elementwise optimizers: shapes triple the profiler's cost.
@@ -174,7 +194,7 @@ class ProfilerRecorder(Recorder):
         return are_plain and frames.outside_operators(frame)
 
     def _on_profiler_start(self, frame: FrameType) -> None:
-        if not self._optional:
+        if not self._optional or _in_nested_backward(frame):
             raise CallRefused(MeasurementError(ONE_PROFILER))
         self._stop_early("it runs a profiler of its own.")
 
@@ -196,6 +216,11 @@ class ProfilerRecorder(Recorder):
         for recorder in reversed(cls._running):
             recorder._tracer.stop()
             recorder._resume_gc()
+
+
+def _in_nested_backward(frame: FrameType) -> bool:
+    """There we cannot make way: the outer pass would go on writing to the stopped profiler."""
+    return sum(caller.f_code.co_name == ENGINE_CALL for caller in running_frames(frame)) > 1
 
 
 if hasattr(os, "register_at_fork"):

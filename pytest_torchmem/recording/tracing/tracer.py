@@ -26,6 +26,11 @@ _BY_NAME = TRACED_FUNCTIONS | {
     ("threading", "start"): TracedFunction.THREAD_START,
     ("concurrent.futures.thread", "submit"): TracedFunction.THREAD_START,
     ("multiprocessing.pool", "_check_running"): TracedFunction.THREAD_START,
+    ("concurrent.futures._base", "__init__"): TracedFunction.THREAD_START,
+    ("trio._threads", "_send_message_to_trio"): TracedFunction.THREAD_START,
+    ("asyncio.base_events", "call_soon_threadsafe"): TracedFunction.EVENT_LOOP_CALL,
+    ("queue", "put"): TracedFunction.QUEUE_PUT,
+    ("importlib._bootstrap", "_find_and_load"): TracedFunction.IMPORT,
 }
 _BY_CODE = {
     emitter.__enter__.__code__: TracedFunction.PROFILER_START for emitter in (emit_itt, emit_nvtx)

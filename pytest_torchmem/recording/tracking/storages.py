@@ -35,6 +35,10 @@ class StorageTracker:
                 found.append(storage)
         return tuple(found)
 
+    def is_watched(self, tensor: torch.Tensor) -> bool:
+        parts = list(_parts(tensor))
+        return all(map(self.is_watched, parts)) if parts else self._unchanged(tensor) is not None
+
     def resized(self, tensor: torch.Tensor) -> None:
         """Call this when the tensor's storage has just been resized in place."""
         for part in _parts(tensor):

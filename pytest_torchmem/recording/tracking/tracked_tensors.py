@@ -23,6 +23,7 @@ from pytest_torchmem.recording.tracking.storages import StorageTracker
 from pytest_torchmem.torch_compat.modes import without_torch_function
 from pytest_torchmem.torch_compat.modules import own_buffers, own_children
 from pytest_torchmem.torch_compat.tensors import fix_weakref, unwrap
+from pytest_torchmem.torch_compat.torchscript import constants_of
 
 
 @dataclass(eq=False)
@@ -63,6 +64,10 @@ class TrackedTensors:
     def find(self, value: object) -> Owner | None:
         owner = self._known.get(id(value))
         return owner if owner is not None and owner.get() is value else None
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        with without_torch_function():
+            return self.storages.is_watched(tensor)
 
     def track(self, tracked: Iterable[object]) -> None:
         tensors = []
@@ -153,14 +158,18 @@ class TrackedTensors:
         self._held[holder] = self._changed[holder] = storages
         return True
 
-    def _hold_weights(self, owner: Owner, parameters: list[torch.Tensor]) -> bool:
+    def _hold_weights(
+        self, owner: Owner, parameters: list[torch.Tensor], constants: Iterable[torch.Tensor] = ()
+    ) -> bool:
         if [id(reference()) for reference in owner.parameters] != list(map(id, parameters)):
             owner.parameters = [weakref.ref(parameter) for parameter in parameters]
             self._with_parameters[owner] = None
             for parameter in parameters:
                 self._parameter_owners[id(parameter)].append(owner)
         self._hold(Holder(owner.number, Role.GRADIENTS, owner.layer), _gradients(parameters))
-        return self._hold(Holder(owner.number, Role.WEIGHTS, owner.layer), parameters)
+        return self._hold(
+            Holder(owner.number, Role.WEIGHTS, owner.layer), [*parameters, *constants]
+        )
 
     def _scan_gradients(self, owner: Owner) -> None:
         parameters = owner.live_parameters()
@@ -188,7 +197,7 @@ class TrackedTensors:
         # functional_call swaps in computed tensors. Those are activations; the weights stay.
         parameters, gathered = self._fsdp.parameters_of(module)
         computed = any(unwrap(tensor).grad_fn for tensor in parameters)
-        changed = not computed and self._hold_weights(owner, parameters)
+        changed = not computed and self._hold_weights(owner, parameters, constants_of(module))
         buffers = own_buffers(module)
         self._hold(Holder(owner.number, Role.BUFFERS, owner.layer), buffers)
         self._hold(Holder(owner.number, Role.TRACKED, owner.layer), gathered)

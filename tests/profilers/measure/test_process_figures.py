@@ -1,6 +1,9 @@
 """``rss`` and ``gpu_process``: memory that need not be a tensor."""
 
+from types import SimpleNamespace
+
 import numpy
+import pynvml
 import pytest
 
 from pytest_torchmem import measure
@@ -43,3 +46,37 @@ def test_without_a_driver_it_does_not_apply(monkeypatch):
     with measure() as step:
         pass
     assert step.gpu_process is None
+
+
+@pytest.mark.parametrize("listed", [[], [SimpleNamespace(pid=-1, usedGpuMemory=500)]])
+def test_growth_is_unknown_where_the_driver_does_not_list_this_process(monkeypatch, listed):
+    driver = Driver(monkeypatch)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda gpu: listed)
+    with measure() as step:
+        driver.own[0] = 4096 * MiB
+    assert step.gpu_process is None
+
+
+def test_a_process_that_is_listed_from_its_first_allocation_on(monkeypatch):
+    driver = Driver(monkeypatch)
+    ask = driver.nvmlDeviceGetComputeRunningProcesses
+    monkeypatch.setattr(pynvml, ask.__name__, lambda gpu: ask(gpu) if driver.own[gpu] else [])
+    with measure() as step:
+        driver.own[0] = 100
+    assert step.gpu_process == 100
+
+
+@pytest.mark.parametrize("query", ["HandleByIndex", "MemoryInfo", "ComputeRunningProcesses"])
+def test_an_unreadable_gpu_does_not_hide_the_others(monkeypatch, query):
+    driver = Driver(monkeypatch)
+    ask = getattr(driver, f"nvmlDeviceGet{query}")
+
+    def lose_the_first(gpu):
+        if gpu == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return ask(gpu)
+
+    monkeypatch.setattr(pynvml, ask.__name__, lose_the_first)
+    with measure() as step:
+        driver.own[1] = 20
+    assert step.gpu_process == 20

@@ -87,11 +87,88 @@ def test_a_leak_on_every_other_step_shows_with_a_note():
     assert "unevenly" in result.notes[0]
 
 
-def test_steps_with_different_peaks_are_noted():
-    sizes = itertools.cycle([1, 100])
+@pytest.mark.parametrize("cycle", [[1, 100], [100, 1], [1, 100, 1], [1, 1, 100], [100, 1, 1]])
+def test_the_highest_steady_step_is_the_one_that_counts(cycle):
+    sizes = itertools.cycle(cycle)
     result = measure_steps(lambda: torch.ones(next(sizes)))
-    assert result.peak == F32
-    assert "peaks differ" in result.notes[0]
+    assert (result.peak, result.workspace) == (100 * F32, 0)
+    assert [note.code for note in result.notes] == ["uneven-peaks"]
+
+
+def test_each_figure_is_that_of_its_own_highest_step():
+    teacher, square, calls = nn.Linear(8, 8, bias=False), torch.ones(8, 8), itertools.count()
+    result = measure_steps(lambda: teacher(square) if next(calls) % 3 == 2 else kibibyte())
+    assert result.peak == teacher.weight.nbytes + KiB
+    assert result.flops == result.flops_forward == result.layers[""].flops == 2 * 8**3
+    assert (result.activations, result.layers[""].calls) == (square.nbytes, 1)
+
+
+def test_steps_that_differ_only_in_flops_are_noted():
+    square, repeats = torch.ones(8, 8), itertools.cycle([1, 2])
+    result = measure_steps(lambda: [(square @ square).shape for _ in range(next(repeats))])
+    assert result.flops == 2 * 2 * 8**3
+    assert "FLOPs differ" in result.notes[0]
+
+
+def test_a_first_step_that_fills_a_cache_is_not_steady():
+    cache = []
+
+    def step():
+        if not cache:
+            cache.append(torch.ones(100 * KiB))
+        kibibyte()
+
+    result = measure_steps(step, warmup=0)
+    assert (result.peak, result.retained, result.leak) == (KiB, 0, 0)
+    assert "uneven-peaks" in [note.code for note in result.notes]
+
+
+class Totals:
+    def __init__(self):
+        self.total, self.losses = torch.zeros(()), []
+
+    def in_place(self, loss):
+        self.total += loss
+
+    def anew(self, loss):
+        self.total = self.total + loss
+
+    def detached(self, loss):
+        self.total += loss.detach()
+
+    def latest(self, loss):
+        self.total = loss
+
+    def in_a_cycle(self, loss):
+        cycle = [loss]
+        cycle.append(cycle)
+
+
+@pytest.mark.parametrize("scale", [None, 4])
+@pytest.mark.parametrize(
+    ("keep", "line"),
+    [
+        (Totals.in_place, "self.total += loss"),
+        (Totals.anew, "self.total = self.total + loss"),
+        (Totals.detached, None),
+        (Totals.latest, None),
+        (Totals.in_a_cycle, None),
+    ],
+)
+def test_a_growing_autograd_graph_is_noted_with_its_line(keep, line, scale):
+    model, totals = nn.Linear(4, 4), Totals()
+
+    def step():
+        loss = model(torch.ones(4)).sum()
+        (loss / scale if scale else loss).backward()
+        keep(totals, loss)
+        (loss * 100).item()
+
+    result = measure_steps(step)
+    assert result.leak == 0
+    assert [(note.code, f"`{line}`" in note) for note in result.notes] == (
+        [("growing-graph", True)] if line else []
+    )
 
 
 @pytest.mark.parametrize("counts", [{"steps": 0}, {"warmup": -1}, {"steps": 2.5}])

@@ -77,6 +77,23 @@ def test_tracking_or_multiplying_on_a_silent_device_is_an_error():
         torch.mm(x, x)
 
 
+def test_any_operator_on_a_silent_device_is_an_error():
+    x = OnXla()
+    with pytest.raises(MeasurementError, match="the device 'xla'"), measure():
+        x.exp()
+
+
+def test_mps_is_refused_by_its_counters_where_no_operator_shows_it(monkeypatch):
+    used = [1024]
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    for counter in ("current_allocated_memory", "driver_allocated_memory"):
+        monkeypatch.setattr(torch.mps, counter, lambda: used[0])
+    with measure(flops=False):
+        used[0] = 0
+    with pytest.raises(MeasurementError, match="the device 'mps'"), measure(flops=False):
+        used[0] = 512
+
+
 def test_the_private_parts_of_torch_cuda_exist():
     arguments = inspect.signature(torch.cuda.memory._record_memory_history).parameters
     assert {"enabled", "context", "stacks", "max_entries"} <= arguments.keys()
