@@ -27,6 +27,7 @@ jobs:
           - { python: "3.10", environment: oldest }
           - { python: "3.11", environment: py }
           - { python: "3.13", environment: newest }
+          - { python: "3.11", environment: machines }
     steps:
       - uses: actions/checkout@v6
         with:
