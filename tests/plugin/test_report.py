@@ -153,7 +153,7 @@ def test_a_run_that_failed_otherwise_does_not_read_as_good_news(project, source,
 def test_stale_baselines_and_errors_of_the_run_are_reported(project):
     project.write(measured("test_a", "test_gone"))
     project.record()
-    project.write(measured("test_a"))
+    project.write(measured("test_a") + "def test_gone(): ...")
     project.run("--torchmem-strict", *flags("out"))
     files = project.files("out")
     report = json.loads(files["r.json"])

@@ -177,7 +177,7 @@ while True:
 
 
 def test_a_model_that_fits_only_by_staying_on_the_host_has_a_note(tmp_path):
-    source = TAKE + "torch.nn.Linear(4096, 4096)(torch.ones(1, 4096)).cuda()"
+    source = TAKE + "torch.nn.Linear(4096, 4096)(torch.ones(1, 4096, device='cuda').cpu()).cuda()"
     ran = run_script(tmp_path, source)
     assert (ran.status, ran.figures["weights"]) == (0, 0)
     assert "weights-on-host" in ran.note_codes

@@ -178,11 +178,13 @@ def test_a_convolution_copies_a_transposed_sequence():
         x, weight = torch.rand(4, 4096, 16).transpose(1, 2), torch.rand(16, 16, 1)
         with measure() as step:
             functional.conv1d(x, weight, stride=2)
-        return step.peak
+        return step.peak, step.workspace
 
-    real = peak()
+    real, real_workspace = peak()
     with simulate("cpu"):
-        assert peak() == real == MiB + MiB // 2
+        assert peak() == (real, MiB)
+    assert real == MiB // 2
+    assert real_workspace >= MiB
 
 
 def test_a_sum_that_the_user_writes_is_not_taken_for_one_in_place():

@@ -39,3 +39,10 @@ def allocator_account(build):
         if peak is not None:
             peak = max(peak, sum(live.values()))
     return peak, sum(size for address, size in live.items() if address not in older)
+
+
+def older_cuda_tensors(generation=2):
+    """The bytes that earlier tests have left. The allocator's rounding of them is workspace."""
+    gc.collect(generation)
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)

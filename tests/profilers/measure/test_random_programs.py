@@ -1,14 +1,12 @@
 """Random programs of allocations, views, frees and backward passes, against the allocator."""
 
-import gc
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_torchmem import measure
-from tests.support.allocator import allocator_account
+from tests.support.allocator import allocator_account, older_cuda_tensors
 
 SLOTS = 4
 ACTIONS = {
@@ -28,7 +26,7 @@ ACTIONS = {
     "cast": lambda a, b, n: a.bfloat16().float(),
     "grow": lambda a, b, n: torch.empty(1, device=b.device).resize_(n).zero_(),
     "backward": lambda a, b, n: backward(a, retain_graph=True),
-    "last backward": lambda a, b, n: backward(a.detach().requires_grad_().exp() * n),
+    "last backward": lambda a, b, n: backward(a.detach().requires_grad_().exp() * n).detach(),
     "drop the gradient": lambda a, b, n: (a.is_leaf and setattr(a, "grad", None)) or a,
 }
 SLOT = st.integers(0, SLOTS - 1)
@@ -69,9 +67,7 @@ def test_on_the_cpu(program, flops):
 @settings(max_examples=60)
 @given(PROGRAMS, st.booleans())
 def test_on_a_gpu(program, flops):
-    gc.collect(0)
-    torch._C._cuda_clearCublasWorkspaces()
-    before = torch.cuda.memory_allocated()
+    before = older_cuda_tensors(generation=0)
     step, slots = prepare(program, "cuda")
     torch.cuda.reset_peak_memory_stats()
     with measure(slots, flops=flops) as result:

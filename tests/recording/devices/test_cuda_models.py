@@ -1,13 +1,12 @@
 """On a real or a virtual GPU, the figures add up to those of torch's allocator."""
 
-import gc
-
 import pytest
 import torch
 import transformers
 from torch import nn
 
 from pytest_torchmem import measure
+from tests.support.allocator import older_cuda_tensors
 
 pytestmark = pytest.mark.cuda
 
@@ -50,9 +49,7 @@ MODELS = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 def test_peak_and_workspace_are_max_memory_allocated(name, autocast):
-    gc.collect()
-    torch._C._cuda_clearCublasWorkspaces()
-    before = torch.cuda.memory_allocated()
+    before = older_cuda_tensors()
     with torch.device("cuda"):
         model, batch = MODELS[name]()
     optimizer = torch.optim.AdamW(model.train().parameters())

@@ -115,9 +115,10 @@ def test_clipping_holds_partial_sums_for_the_largest_tensor():
 )
 def test_a_convolution_copies_into_one_layout(data, weight, dtype, copied, layout):
     x, w = images(data, dtype), torch.empty(16, 16, 3, 3, dtype=dtype, memory_format=weight)
-    kept, most = forward(functional.conv2d, x, w)
-    assert most - kept == copied
-    assert functional.conv2d(x, w).is_contiguous(memory_format=layout)
+    with measure() as step:
+        result = functional.conv2d(x, w)
+    assert (step.peak, step.workspace) == (result.nbytes, copied)
+    assert result.is_contiguous(memory_format=layout)
 
 
 def test_a_convolution_of_volumes_keeps_the_channels_last():
@@ -129,7 +130,7 @@ def test_a_convolution_of_volumes_keeps_the_channels_last():
 def test_only_the_weights_gradient_copies_a_convolutions_input(trained, peak):
     x, w = sequences(), torch.empty(16, 16, 1, requires_grad=trained)
     step, _ = backward(functional.conv1d(x, w), [x, w][: 1 + trained], sequences())
-    assert step.peak == peak
+    assert step.peak + step.workspace == peak
 
 
 def test_max_pooling_keeps_indices_and_copies_its_gradient():
