@@ -48,6 +48,7 @@ jobs:
         include:
           - { python: "3.10", environment: virtual-gpu-oldest }
           - { python: "3.11", environment: virtual-gpu }
+          - { python: "3.11", environment: sweeps }
     steps:
       - uses: actions/checkout@v6
         with:

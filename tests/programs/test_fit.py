@@ -21,12 +21,14 @@ def taking(size):
     return f"import torch\nkept = torch.empty({size}, dtype=torch.uint8, device='cuda')\n"
 
 
+@pytest.mark.sweep
 def test_it_finds_a_number_of_billions_to_the_byte(tmp_path):
     ran, tried = fit(tmp_path, taking("n") + "print('noise')")
     assert (ran.status, ran.stdout) == (0, f"{usable('t4') // (2 * MiB) * 2 * MiB}\n")
     assert len(tried) <= 8
 
 
+@pytest.mark.sweep
 def test_it_finds_the_length_at_which_attention_runs_out(tmp_path):
     source = """
 import torch
@@ -50,6 +52,7 @@ def test_it_says_if_even_one_does_not_fit(tmp_path):
     assert "even 1 does not fit t4." in ran.stderr
 
 
+@pytest.mark.sweep
 def test_it_says_if_memory_does_not_grow(tmp_path):
     ran, tried = fit(tmp_path, taking(GiB))
     assert (ran.status, ran.stdout, len(tried) <= 8) == (2, "", True)

@@ -46,7 +46,7 @@ def llama(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("trainer", ["trainer", "sft"])
+@pytest.mark.parametrize("trainer", ["trainer", pytest.param("sft", marks=pytest.mark.sweep)])
 def test_lora(tmp_path, llama, trainer):
     ran = run(tmp_path, "fine_tune", llama, trainer, "bf16")
     assert (ran.verdict["steps"], ran.verdict["stopped"]) == (3, True)
@@ -54,7 +54,7 @@ def test_lora(tmp_path, llama, trainer):
     assert ran.figures["gradients"] == 4 * LORA
 
 
-@pytest.mark.parametrize("trainer", ["trainer", "sft"])
+@pytest.mark.parametrize("trainer", [pytest.param("trainer", marks=pytest.mark.sweep), "sft"])
 def test_lora_on_four_bits(tmp_path, llama, trainer):
     ran = run(tmp_path, "fine_tune", llama, trainer, "4bit")
     assert (ran.verdict["steps"], ran.verdict["stopped"]) == (3, True)

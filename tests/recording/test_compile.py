@@ -15,6 +15,7 @@ def fresh_compiler():
     counters.clear()
 
 
+@pytest.mark.sweep  # It compiles C++.
 def test_a_fused_chain_needs_one_gradient_cold_and_warm():
     function = torch.compile(lambda x: x.sin().cos().exp().tanh().sum(), fullgraph=True)
     x = torch.randn(1024, 1024, requires_grad=True)

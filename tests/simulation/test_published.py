@@ -11,6 +11,7 @@ from tests.support import gpts
 
 GiB = 2**30
 TANH_GELU = partial(nn.GELU, "tanh")
+SPELLED_OUT = gpts.SpelledOutAttention, gpts.SpelledOutNorm, gpts.SpelledOutGelu
 
 
 def assert_within(predicted, published, share):
@@ -22,9 +23,14 @@ def assert_within(predicted, published, share):
 @pytest.mark.parametrize(
     ("parts", "dtype", "published"),
     [
-        ((gpts.SpelledOutAttention, gpts.SpelledOutNorm, gpts.SpelledOutGelu), "float32", 26.2422),
-        ((gpts.SpelledOutAttention, gpts.SpelledOutNorm, gpts.SpelledOutGelu), "bfloat16", 13.7871),
-        ((gpts.SpelledOutAttention, nn.LayerNorm, TANH_GELU), "bfloat16", 11.5645),
+        (SPELLED_OUT, "float32", 26.2422),
+        pytest.param(SPELLED_OUT, "bfloat16", 13.7871, marks=pytest.mark.sweep),
+        pytest.param(
+            (gpts.SpelledOutAttention, nn.LayerNorm, TANH_GELU),
+            "bfloat16",
+            11.5645,
+            marks=pytest.mark.sweep,
+        ),
         ((gpts.FusedAttention, nn.LayerNorm, TANH_GELU), "bfloat16", 5.9004),
     ],
     ids=["fp32", "bf16", "torch's layers", "flash attention"],

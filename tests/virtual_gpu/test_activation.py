@@ -112,7 +112,7 @@ def test_a_process_keeps_its_first_gpu():
         use_virtual_gpu("t4")
 
 
-@pytest.mark.parametrize("gpu", ["v100-16gb", "rtx-4090"])
+@pytest.mark.parametrize("gpu", [pytest.param("v100-16gb", marks=pytest.mark.sweep), "rtx-4090"])
 def test_scans_and_sorts_run_on_a_gpu_that_torch_has_no_kernels_of_its_own_for(project, gpu):
     run_script(
         project,

@@ -104,7 +104,7 @@ def test_on_an_a100(workload):
     assert peak_of(workload) - before == PUBLISHED["a100-80gb"][workload]
 
 
-@pytest.mark.parametrize("gpu", ["b200", "rtx-3090"])
+@pytest.mark.parametrize("gpu", [pytest.param("b200", marks=pytest.mark.sweep), "rtx-3090"])
 def test_on_another_gpu(gpu, pytester, monkeypatch):
     monkeypatch.setenv(ENVIRONMENT_VARIABLE, VirtualGpuSettings.parse(gpu).to_json())
     printed = pytester.run(sys.executable, __file__, gpu).stdout.lines

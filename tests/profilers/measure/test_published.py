@@ -24,6 +24,7 @@ def test_torchvision(build, parameters, multiply_adds, grad):
 
 
 # From nanoGPT's transformer_sizing.ipynb.
+@pytest.mark.sweep
 def test_nanogpt():
     model, tokens = GPT2Small(), torch.arange(1024)
     with measure() as step:
