@@ -213,14 +213,20 @@ FSDP1 = _declare(
 
 PREDICTED = _declare(
     "predicted",
-    "These figures are predicted from fake tensors. They leave out the workspace of cuDNN, sorting "
-    "and less common kernels, and assume one stream and default allocator settings.",
+    "These figures are predicted from fake tensors. They leave out the workspace of cuDNN, and "
+    "assume one stream and default allocator settings.",
     "Leave some headroom.",
 )
 PREDICTED_CPU = _declare(
     "predicted-cpu",
     "These figures are predicted from fake tensors, and leave out the workspace of CPU kernels.",
     "Measure outside simulate for exact ones.",
+)
+UNCHECKED_OPERATOR = _declare(
+    "unchecked-operator",
+    "{operator} at {line} handles a large tensor, and simulate's figures for such a call have not "
+    "been checked. A GPU may need more or less there.",
+    "The virtual GPU (--torchmem-gpu) runs torch's own CUDA operators.",
 )
 FITS = _declare(
     "fits", "It fits {gpu} with {headroom} of headroom: {reserved} reserved of {usable} usable."

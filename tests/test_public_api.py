@@ -83,7 +83,7 @@ NOTE_CODES = """
     onednn-rnn other-environment other-threads packed-weights padding-counted predicted
     predicted-cpu resized-storage setup-on-host several-gpus sparse-tensors tracer-replaced
     uncounted-collective uncounted-flops uneven-growth uneven-peaks unreadable-storage whole-gpu
-    maybe-on-host library-saw-no-gpu
+    maybe-on-host library-saw-no-gpu unchecked-operator
     cudnn-workspace unmodelled-call virtual-gpu past-out-of-memory need-estimated still-growing
     idle-optimizer cycles-freed nccl-buffers several-processes partly-attributed weights-on-host
     growing-graph untracked-tensors lazy-import machine-dependent

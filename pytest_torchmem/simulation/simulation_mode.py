@@ -15,6 +15,7 @@ from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.kernels.kernel import Kernel
 from pytest_torchmem.simulation.kernels.registry import KERNELS, kernel_of
 from pytest_torchmem.simulation.placement import Placement
+from pytest_torchmem.simulation.unchecked import UncheckedOperators
 from pytest_torchmem.simulation.values.known_values import KnownValues
 from pytest_torchmem.simulation.values.unknown_scalar import needs_data
 from pytest_torchmem.torch_compat import modes
@@ -22,6 +23,7 @@ from pytest_torchmem.torch_compat.autograd import in_backward
 from pytest_torchmem.torch_compat.dispatcher import (
     LIFT_FRESH,
     READ_SCALAR,
+    all_arguments,
     find_operator,
     only_changes_views,
 )
@@ -42,7 +44,7 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
             KnownValues(),
             before_each_operator,
         )
-        self.placement = Placement()
+        self.placement, self._unchecked = Placement(), UncheckedOperators()
         self._on_cuda = router.gpu.is_cuda
         self.composites = {
             getattr(find_operator(name), kernel.overload): kernel
@@ -128,6 +130,13 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
             self._running_composite = outer
             self.depth -= 1
 
+    def _run(self, call: OperatorCall) -> Any:
+        if self._on_cuda and (inside := kernel_of(call.name).inside):
+            self._note_if_unchecked(call)
+            with self._logged(call), self:
+                return inside(all_arguments(call.operator, call.args, call.kwargs))
+        return super()._run(call)
+
     def _compute(self, call: OperatorCall) -> Any:
         kernel, args = kernel_of(call.name), call.args
         if call.name == LIFT_FRESH:
@@ -168,19 +177,26 @@ class SimulationMode(RecordingMode):  # type: ignore[no-untyped-call]
             return answer
         raise needs_data("this branch" if call.args[0].dtype is torch.bool else "this number")
 
+    def _note_if_unchecked(self, call: OperatorCall) -> None:
+        if self._on_cuda and self.router.queues and (note := self._unchecked.note_for(call)):
+            self.router.emit(note)
+
     def _after_kernel(self, call: OperatorCall) -> None:
         if self._on_cuda and call.bytes_sent() is not None:
             self.router.emit(notes.COLLECTIVE_STREAMS)
+        self._note_if_unchecked(call)
         if not call.reads:  # Tensors on the meta device need no temporaries.
             return
         kernel, on_cuda = kernel_of(call.name), self._on_cuda
         devices = {storage.device for storage in call.reads if storage.size > _SCALAR_BYTES}
         if len(devices) > 1 and call.name != "aten::copy_":
             self.router.emit(notes.HOST_TENSOR)
-        self.storages.allocate_temporaries(
-            kernel.copy_sizes(call.args, call.result, on_cuda=on_cuda),
-            kernel.workspace_sizes(call.args, call.result, on_cuda=on_cuda),
-        )
+        copies = kernel.copy_sizes(call.args, call.result, on_cuda=on_cuda)
+        workspace = kernel.workspace_sizes(call.args, call.result, on_cuda=on_cuda)
+        if on_cuda and kernel.scratch and call.tensors[0].layout is torch.strided:
+            arguments = all_arguments(call.operator, call.args, call.kwargs)
+            workspace += kernel.scratch(self.router.gpu.spec, arguments, call.result)
+        self.storages.allocate_temporaries(copies, workspace)
         if on_cuda and kernel.uses_cublas:
             self.router.flush(call.name, computes=True)
             self.router.gpu.use_cublas("backward" if in_backward() else "forward")

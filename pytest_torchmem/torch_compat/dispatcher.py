@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -61,6 +62,20 @@ def named_arguments(
     operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     return dict(zip(argument_names(operator), args, strict=False)) | dict(kwargs)
+
+
+@cache
+def _defaults(operator: OpOverload) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def all_arguments(
+    operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> SimpleNamespace:
+    """By their names in the schema, defaults included."""
+    found = SimpleNamespace()
+    vars(found).update(_defaults(operator) | named_arguments(operator, args, kwargs))
+    return found
 
 
 def bind_to_schema(

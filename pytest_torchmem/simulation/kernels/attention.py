@@ -149,14 +149,29 @@ def backward_copies(gradient: Tensor, *_: Any) -> list[int]:
     return copied_into(CHANNELS_FIRST, gradient.transpose(1, 2))
 
 
-def backward_workspace(gradient: Tensor, query: Tensor, *_: Any) -> list[int]:
-    """The query's gradient is added up in fp32, in whole tiles, beside one sum for each row."""
-    batch, heads, positions, width = query.shape
-    rows = batch * heads * round_up(positions, 128)
-    return [rows * torch.float32.itemsize, rows * round_up(width, 32) * torch.float32.itemsize]
+def flash_backward_copies(gradient: Tensor, *inputs: Any) -> list[int]:
+    output = inputs[3]
+    return backward_copies(gradient) + backward_copies(output)
+
+
+def backward_workspace(gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
+    width = query.shape[-1]
+    return _accumulators(query, key, 64 if width <= 64 else 128, round_up(width, 64))
 
 
 def flash_backward_workspace(gradient: Tensor, query: Tensor, key: Tensor, *_: Any) -> list[int]:
-    """Grouped keys and values first get a gradient for every head of the query."""
-    groups = query.shape[1] // key.shape[1]
-    return backward_workspace(gradient, query) + [size_of(key) * groups] * (2 if groups > 1 else 0)
+    width = query.shape[-1]
+    return _accumulators(query, key, 128, round_up(width, 32) if width <= 192 else 256)
+
+
+def _accumulators(query: Tensor, key: Tensor, tile: int, width: int) -> list[int]:
+    """The query's gradient is added up in fp32, in whole tiles, beside one sum for each row.
+
+    Grouped keys and values first get a gradient for every head of the query.
+    """
+    batch, heads, positions, _ = query.shape
+    sums, groups = (
+        batch * heads * round_up(positions, tile) * torch.float32.itemsize,
+        heads // key.shape[1],
+    )
+    return [sums, sums * width] + [size_of(key) * groups] * (2 if groups > 1 else 0)

@@ -1,8 +1,10 @@
-"""Convolution and pooling. After aten/src/ATen/native/Convolution.cpp and cudnn/ConvShared.cpp.
+"""Convolution, pooling and upsampling. After aten/src/ATen/native/Convolution.cpp.
 
 torch's shape rules lay the results out for whichever kernel this machine's CPU would take.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,3 +50,22 @@ def max_pool_copies(data: Tensor, *_: Any) -> list[int]:
 
 def max_pool_backward_copies(gradient: Tensor, data: Tensor, *_: Any) -> list[int]:
     return copied_into(layout_of(data), data, gradient)
+
+
+def resize_copies(data: Tensor, size: Sequence[int], *_: Any) -> list[int]:
+    """For a kernel that takes only dense channels first. Its result has the input's layout."""
+    result = math.prod([*data.shape[:2], *size]) * data.element_size()
+    return [result] * (layout_of(data) != CHANNELS_FIRST) + copied_into(CHANNELS_FIRST, data)
+
+
+def nearest_copies(data: Tensor, *rest: Any) -> list[int]:
+    has_kernel = layout_of(data) == torch.channels_last and data.shape[1] >= 4
+    return max_pool_copies(data) if has_kernel else resize_copies(data, *rest)
+
+
+def resize_backward_copies(gradient: Tensor, _: Any, shape: Sequence[int], *__: Any) -> list[int]:
+    return resize_copies(gradient, shape[2:])
+
+
+def nearest_backward_copies(gradient: Tensor, _: Any, shape: Sequence[int], *__: Any) -> list[int]:
+    return nearest_copies(gradient, shape[2:])

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
+from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.notes import Note
 from pytest_torchmem.recording.tracking.storages import size_of
 
@@ -36,6 +38,10 @@ class Kernel:
     """Makes the results, if their size, dtype or layout is not the CPU's."""
     workspace: Sizes = _nothing
     """What the kernel allocates for itself while it runs."""
+    scratch: Callable[[Gpu, SimpleNamespace, Any], list[int]] | None = None
+    """Like ``workspace``, but it takes the `Gpu`, all the arguments by name, and the result."""
+    inside: Callable[[SimpleNamespace], Any] | None = None
+    """Calls the operators that its kernel does, below autograd. It takes the arguments by name."""
     cuda_copies: Sizes | None = None
     """Takes the place of ``copies``."""
     uses_cublas: bool = False

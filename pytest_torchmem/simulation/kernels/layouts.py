@@ -24,6 +24,11 @@ def layout_of(tensor: Tensor) -> torch.memory_format:
     return _CHANNELS_LAST[tensor.dim()] if nested and spans[2] != strides[1] else CHANNELS_FIRST
 
 
+def broadcast_size(*tensors: Tensor) -> int:
+    shapes = (tensor.shape for tensor in tensors)
+    return int(torch.broadcast_shapes(*shapes).numel())  # type: ignore[no-untyped-call]
+
+
 def copied_into(layout: torch.memory_format, *tensors: Tensor) -> list[int]:
     return [size_of(t) for t in tensors if not t.is_contiguous(memory_format=layout)]
 

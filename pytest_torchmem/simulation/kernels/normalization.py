@@ -4,7 +4,9 @@ Instance norm is made of batch norm. A CPU build has only torch's own batch norm
 also takes the place of cuDNN's.
 """
 
+import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from torch import Tensor
 
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.simulation.kernels.layouts import CHANNELS_FIRST, copied_into, layout_of
+from pytest_torchmem.simulation.kernels.reduction import column_sums
 
 _aten: Any = torch.ops.aten
+_GROUP_NORM_KEEPS_A_COPY = torch.__version__ < "2.14"
 
 
 def _uses_cudnn(data: Tensor, weight: Tensor | None, training: bool) -> bool:
@@ -65,16 +69,54 @@ def layer_norm_results(*args: Any) -> tuple[Tensor, ...]:
     return output, *(s.to(torch.promote_types(s.dtype, torch.float32)) for s in statistics)
 
 
-def group_norm(gpu: Gpu, data: Tensor, *args: Any) -> Any:
-    """It has no kernel for channels last, and the backward pass keeps the dense copy."""
-    return NotImplemented if data.is_contiguous() else _aten.group_norm(data.contiguous(), *args)
+def _partial_gradients(gpu: Gpu, data: Tensor, width: int, parameters: int) -> list[int]:
+    """For very many short rows, blocks of 32 rows first sum the parameters' gradients."""
+    rows = data.numel() // max(width, 1)
+    if not parameters or rows <= 2**16 or width // 32 >= gpu.multiprocessors // 2:
+        return []
+    blocks = min(-(-rows // 32), 2**15 // -(-width // 32))
+    sums = column_sums(gpu, blocks, width, data.dtype)
+    return [*[blocks * width * data.element_size()] * parameters, sums]
+
+
+def layer_norm_backward_scratch(gpu: Gpu, call: SimpleNamespace, result: Any) -> list[int]:
+    width, parameters = math.prod(call.normalized_shape), sum(call.output_mask[1:])
+    return _partial_gradients(gpu, call.input, width, parameters)
+
+
+def group_norm(gpu: Gpu, data: Tensor, groups: int, *rest: Any) -> Any:
+    """It has no kernel for channels last. An older torch keeps the dense copy for backward."""
+    if data.is_contiguous() or not _GROUP_NORM_KEEPS_A_COPY:
+        return NotImplemented
+    return _aten.group_norm(data.contiguous(), groups, *rest)
+
+
+def group_norm_results(data: Tensor, *rest: Any) -> Any:
+    return _aten.native_group_norm(data.contiguous(), *rest)
+
+
+def group_norm_backward_results(gradient: Tensor, data: Tensor, *rest: Any) -> Any:
+    of_data, *others = _aten.native_group_norm_backward(gradient, data, *rest)
+    return None if of_data is None else of_data.contiguous(), *others
+
+
+def group_norm_scratch(gpu: Gpu, call: SimpleNamespace, result: Any) -> list[int]:
+    """A scale and a shift for each channel of each sample."""
+    is_affine = call.weight is not None or call.bias is not None
+    return [call.N * call.C * torch.float32.itemsize] * 2 * is_affine
+
+
+def group_norm_backward_scratch(gpu: Gpu, call: SimpleNamespace, result: Any) -> list[int]:
+    channels, groups = (call.N * size * torch.float32.itemsize for size in (call.C, call.group))
+    return [channels] * (2 + (call.weight is not None)) + [groups] * 2
 
 
 class FusedRmsNorm(torch.autograd.Function):
     """A CPU build has neither the kernel nor its gradient, so this allocates what they would."""
 
     @staticmethod
-    def forward(ctx: Any, data: Tensor, weight: Tensor | None, axes: int) -> Tensor:
+    def forward(ctx: Any, data: Tensor, weight: Tensor | None, axes: int, gpu: Gpu) -> Tensor:
+        ctx.gpu = gpu
         dense = data.contiguous()
         output = torch.empty_like(dense)
         dtype = torch.promote_types(data.dtype, torch.float32)
@@ -86,7 +128,11 @@ class FusedRmsNorm(torch.autograd.Function):
         data, weight, _ = ctx.saved_tensors
         dense = [tensor.contiguous() for tensor in (*gradients, data)]
         wanted = zip((dense[-1], weight), ctx.needs_input_grad, strict=False)
-        return *(torch.empty_like(tensor) if needed else None for tensor, needed in wanted), None
+        results = [torch.empty_like(tensor) if needed else None for tensor, needed in wanted]
+        if results[1] is not None:
+            sizes = _partial_gradients(ctx.gpu, data, weight.numel(), 1)
+            data.new_empty(sum(sizes), dtype=torch.uint8)
+        return *results, None, None
 
 
 def rms_norm(
@@ -95,4 +141,4 @@ def rms_norm(
     mixed = weight is not None and weight.dtype != data.dtype
     if mixed or data.is_complex() or layout_of(data) != CHANNELS_FIRST:
         return NotImplemented
-    return FusedRmsNorm.apply(data, weight, len(shape))  # type: ignore[no-untyped-call]
+    return FusedRmsNorm.apply(data, weight, len(shape), gpu)  # type: ignore[no-untyped-call]

@@ -11,12 +11,15 @@ from pytest_torchmem.simulation.kernels import (
     activation,
     attention,
     convolution,
+    encoder,
+    indexing,
     layouts,
     matmul,
     normalization,
     recurrent,
     reduction,
     rnn_cells,
+    sorting,
 )
 from pytest_torchmem.simulation.kernels.kernel import Kernel
 from pytest_torchmem.simulation.kernels.layouts import copies_of_first
@@ -38,7 +41,12 @@ _ENTRIES = [
     Kernel("_scaled_dot_product_attention_math", adds_in_place=True),
     Kernel("_scaled_dot_product_flash_attention", autocast="lower"),
     Kernel(
-        "_scaled_dot_product_flash_attention_backward _scaled_dot_product_cudnn_attention_backward",
+        "_scaled_dot_product_flash_attention_backward",
+        copies=attention.flash_backward_copies,
+        workspace=attention.flash_backward_workspace,
+    ),
+    Kernel(
+        "_scaled_dot_product_cudnn_attention_backward",
         copies=attention.backward_copies,
         workspace=attention.flash_backward_workspace,
     ),
@@ -47,6 +55,8 @@ _ENTRIES = [
         copies=attention.backward_copies,
         workspace=attention.backward_workspace,
     ),
+    Kernel("_transformer_encoder_layer_fwd", inside=encoder.layer),
+    Kernel("_native_multi_head_attention", inside=encoder.attention),
     # Convolution and pooling
     Kernel(
         "convolution",
@@ -60,6 +70,7 @@ _ENTRIES = [
         results=convolution.backward_results,
         copies=lambda gradient, data, *_: layouts.image_copies(gradient, data),
         cuda_copies=convolution.backward_copies,
+        scratch=reduction.convolution_bias_scratch,
     ),
     Kernel("conv1d conv2d conv3d _convolution cudnn_convolution", autocast="lower"),
     Kernel("conv_transpose1d conv_transpose2d conv_transpose3d", autocast="lower"),
@@ -67,6 +78,26 @@ _ENTRIES = [
     Kernel("conv_tbc", autocast="lower", decomposes=True),
     Kernel("max_pool2d_with_indices", cuda_copies=convolution.max_pool_copies),
     Kernel("max_pool2d_with_indices_backward", cuda_copies=convolution.max_pool_backward_copies),
+    Kernel("avg_pool2d _adaptive_avg_pool2d", cuda_copies=convolution.max_pool_copies),
+    Kernel("upsample_nearest2d _upsample_nearest_exact2d", cuda_copies=convolution.nearest_copies),
+    Kernel(
+        "upsample_nearest2d_backward _upsample_nearest_exact2d_backward "
+        "upsample_bilinear2d_backward",
+        cuda_copies=convolution.nearest_backward_copies,
+    ),
+    Kernel(
+        "upsample_nearest1d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact3d "
+        "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+        cuda_copies=convolution.resize_copies,
+    ),
+    Kernel(
+        "upsample_nearest1d_backward upsample_nearest3d_backward upsample_linear1d_backward "
+        "_upsample_nearest_exact1d_backward _upsample_nearest_exact3d_backward "
+        "upsample_trilinear3d_backward "
+        "_upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward",
+        cuda_copies=convolution.resize_backward_copies,
+    ),
+    Kernel("upsample_bicubic2d_backward", cuda_copies=copies_of_first(1)),
     Kernel("col2im", shrinks_result=True),
     # Normalization
     Kernel("batch_norm", compose=normalization.batch_norm),
@@ -77,11 +108,27 @@ _ENTRIES = [
         cuda_copies=normalization.batch_norm_backward_copies,
     ),
     Kernel("group_norm", compose=normalization.group_norm),
+    Kernel(
+        "native_group_norm",
+        results=normalization.group_norm_results,
+        cuda_copies=copies_of_first(1),
+        scratch=normalization.group_norm_scratch,
+    ),
+    Kernel(
+        "native_group_norm_backward",
+        results=normalization.group_norm_backward_results,
+        cuda_copies=copies_of_first(2),
+        scratch=normalization.group_norm_backward_scratch,
+    ),
     Kernel("rms_norm", compose=normalization.rms_norm),
     Kernel(
         "native_layer_norm", results=normalization.layer_norm_results, copies=copies_of_first(1)
     ),
-    Kernel("native_layer_norm_backward", copies=copies_of_first(2)),
+    Kernel(
+        "native_layer_norm_backward",
+        copies=copies_of_first(2),
+        scratch=normalization.layer_norm_backward_scratch,
+    ),
     # Activations and dropout
     Kernel("softmax", compose=activation.softmax, overload="int", autocast="fp32_result"),
     Kernel("log_softmax", compose=activation.log_softmax, overload="int", autocast="fp32_result"),
@@ -133,21 +180,52 @@ _ENTRIES = [
     Kernel("binary_cross_entropy", shrinks_result=True, autocast="error"),
     Kernel("binary_cross_entropy_with_logits", decomposes=True),
     Kernel("nll_loss_forward", copies=copies_of_first(1)),
+    Kernel("nll_loss_backward", cuda_copies=copies_of_first(2)),
     # Reductions
-    Kernel("sum prod", casts_input=True, widens_in_kernel=True, autocast="fp32_result"),
-    Kernel("mean nansum", casts_input=True, widens_in_kernel=True),
-    Kernel("cumsum cumprod", casts_input=True, autocast="fp32_result"),
-    Kernel("linalg_vector_norm linalg_matrix_norm", autocast="fp32_result"),
-    Kernel("logsumexp", decomposes=True),
+    Kernel(
+        "sum prod",
+        casts_input=True,
+        widens_in_kernel=True,
+        scratch=reduction.scratch,
+        autocast="fp32_result",
+    ),
+    Kernel("mean nansum", casts_input=True, widens_in_kernel=True, scratch=reduction.scratch),
+    Kernel(
+        "cumsum cumprod", casts_input=True, cuda_copies=copies_of_first(1), autocast="fp32_result"
+    ),
+    Kernel("cumprod_backward", compose=indexing.cumprod_backward),
+    Kernel("linalg_vector_norm", scratch=reduction.scratch, autocast="fp32_result"),
+    Kernel("linalg_matrix_norm", autocast="fp32_result"),
+    Kernel("amax amin all any", scratch=reduction.extreme_scratch),
+    Kernel("argmax argmin", scratch=reduction.position_scratch),
+    Kernel("max min var std var_mean std_mean", scratch=reduction.wide_scratch),
+    Kernel("logsumexp dist", decomposes=True),
+    Kernel("_cdist_forward", cuda_copies=copies_of_first(2)),
+    Kernel("_cdist_backward", scratch=reduction.cdist_backward_scratch),
     Kernel("_foreach_norm", workspace=reduction.foreach_norm_workspace),
     Kernel(
         "embedding_dense_backward",
         copies=copies_of_first(1),
-        workspace=reduction.embedding_backward_workspace,
+        scratch=reduction.embedding_backward_scratch,
     ),
+    # Sorting and sampling
+    Kernel("sort", scratch=sorting.sort_scratch),
+    Kernel("topk", cuda_copies=copies_of_first(1), scratch=sorting.topk_scratch),
+    Kernel("multinomial", scratch=sorting.multinomial_scratch),
+    Kernel("isin", scratch=sorting.isin_scratch),
     # Elementwise and indexing
-    Kernel("add scatter index_add put", in_place_in_backward=True),
-    Kernel("scatter_add index_put", in_place_in_backward=True, autocast="widest"),
+    Kernel("add scatter index_add put masked_fill", in_place_in_backward=True),
+    Kernel("scatter_add", in_place_in_backward=True, autocast="widest"),
+    Kernel(
+        "index_put", in_place_in_backward=True, scratch=sorting.index_put_scratch, autocast="widest"
+    ),
+    Kernel("index_put_ _index_put_impl_", scratch=sorting.index_put_scratch),
+    Kernel("index", cuda_copies=indexing.index_copies),
+    Kernel("roll", results=indexing.roll_results, cuda_copies=indexing.roll_copies),
+    Kernel("one_hot", compose=indexing.one_hot),
+    Kernel("masked_scatter masked_scatter_", workspace=indexing.masked_scatter_workspace),
+    Kernel("isclose", compose=indexing.isclose),
+    Kernel("isinf", decomposes=True),
     Kernel("addcdiv addcmul atan2 grid_sampler", autocast="widest"),
 ]
 

@@ -36,10 +36,10 @@ class LibraryPatches:
                 patcher.wrap(module, name, _with_the_cpu)
         # The original draws again until no value is out of bounds, which needs values.
         patcher.replace(*patch_targets.TRUNCATED_NORMAL, _plain_normal)
-        # The fast path's fused operators hide what they allocate, which the slow path shows.
-        mha = torch.backends.mha
-        patcher.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
+        if router.gpu.is_cuda:
+            patcher.wrap(torch.nn.TransformerEncoder, "forward", self._encode)
+        else:  # We do not know what the CPU's fused operators allocate, which the slow path shows.
+            patcher.enter_context(_without_fast_path())
         patcher.refuse(torch.nn.parallel.DistributedDataParallel, "__init__", _NO_DDP)
 
         def note_compiled(original: Callable[[object], object], compiler: object) -> object:
@@ -58,6 +58,16 @@ class LibraryPatches:
         self._router.note_offloading()
         return original(hooks)
 
+    def _encode(self, original: Any, encoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """With a padding mask, the fast path takes nested tensors, whose sizes depend on it."""
+        padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+        if padding is None or encoder.training or not encoder.use_nested_tensor:
+            return original(encoder, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            self._router.emit(notes.PADDING_COUNTED)
+        with _without_fast_path():
+            return original(encoder, *args, **kwargs)
+
     def _prepare(self, original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         """accelerate looks for a GPU once in a process, which may have been before the block."""
         if self._router.gpu.is_cuda and accelerator.device.type == "cpu":
@@ -71,6 +81,16 @@ def without_compilers() -> Iterator[None]:
     # learn from this run, and fuse operators into kernels that need data.
     with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         yield
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def _loading_on_this_thread(is_set: Callable[[str], bool], variable: str) -> bool:
