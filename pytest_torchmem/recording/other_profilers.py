@@ -75,13 +75,16 @@ class OtherProfilers:
         with self._lock:
             if name == profiler.PREPARE:
                 self.stop_revived()
-                self._theirs.add(thread)
-                self._trace_owner = thread
-                self.interrupted |= self._ours not in (None, thread)
             elif thread in self._theirs:
                 self._own_the_trace()
             try:
-                return original(*args, **kwargs)
+                result = original(*args, **kwargs)
+                # Only now, since torch 2.9 refuses to replace another thread's trace.
+                if name == profiler.PREPARE:
+                    self._theirs.add(thread)
+                    self._trace_owner = thread
+                    self.interrupted |= self._ours not in (None, thread)
+                return result
             finally:
                 if name == profiler.DISABLE:
                     self._theirs.discard(thread)

@@ -12,6 +12,8 @@ DTYPES = (torch.float32, torch.bfloat16)
 SAMPLES = 3
 # torch's samples are too small to be shared between threads, so they are also tried enlarged.
 _ENLARGED_SIZES, _ELEMENTS, _MOST_ELEMENTS = (5, 10, 20), 2**16, 2**19
+# Enlarging makes a matrix singular and its pivots invalid, on which LAPACK can hang.
+_SOLVERS = ("linalg.", "lu", "cholesky", "svd", "pca_", "pinverse", "geqrf", "ormqr", "logdet")
 
 
 def forward_and_backward(function, *args, **kwargs):
@@ -48,9 +50,11 @@ def _spread(samples):
 
 def _operator_steps(operator, dtype):
     grad = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
-    for sample in _spread(operator.sample_inputs("cpu", dtype, requires_grad=grad)):
+    # OpInfo.sample_inputs would seed every generator for each sample, which takes longer.
+    for sample in _spread(operator.sample_inputs_func(operator, "cpu", dtype, grad)):
         values = (sample.input, *sample.args), sample.kwargs
-        for args, kwargs in filter(None, [values, _enlarged(values)]):
+        larger = None if operator.name.startswith(_SOLVERS) else _enlarged(values)
+        for args, kwargs in filter(None, [values, larger]):
             yield partial(forward_and_backward, operator.op, *args, **kwargs)
 
 

@@ -31,7 +31,7 @@ def test_an_older_release_goes_unmentioned_while_nothing_moves(older):
 
 def test_a_move_from_an_older_release_names_the_corrections_that_fit(older):
     assert OURS in prose_of(older.run("--torchmem", kib=50))
-    result = older.run("--torchmem-report=out/r.md", "--no-summary", kib=200)
+    result = older.run("--torchmem-report=out/r.md", "--tb=no", kib=200)
     assert "a convolution is one kernel" in prose_of(result)
     for other in ("measure_steps", "simulate", "register_flop_formula"):
         assert other not in prose_of(result)
@@ -69,4 +69,4 @@ def test_a_failure_says_when_what_the_kernels_depend_on_differs(
     assert "recorded with" not in prose_of(project.run("--torchmem", kib=200))
     monkeypatch.setenv("THREADS", now)
     assert project.run("--torchmem", "--torchmem-notes=error:all").ret == 0
-    assert message in prose_of(project.run("--torchmem", "--no-summary", kib=200))
+    assert message in prose_of(project.run("--torchmem", "--tb=no", kib=200))

@@ -100,14 +100,17 @@ def test_other_causes(drawn, sizes, cause, limit):
 @pytest.mark.parametrize("first", ["test_a", "test_only_reads"])
 def test_a_cache_may_be_filled_by_whichever_test_runs_first(project, monkeypatch, first):
     def run(test, *flags, **keywords):
-        return project.run("--torchmem-all", f"test_net.py::{test}", ".", *flags, **keywords)
+        monkeypatch.setenv("FIRST", test)
+        return project.run("--torchmem-all", *flags, **keywords)
 
     project.write(CACHED)
     project.file(
         "conftest.py",
         """
-        def pytest_collection_modifyitems(config, items):
-            items.sort(key=lambda item: not config.args[0].endswith(item.name))
+        import os
+
+        def pytest_collection_modifyitems(items):
+            items.sort(key=lambda item: item.name != os.environ["FIRST"])
         """,
     )
     text = prose_of(run(first, "--torchmem-update", "--torchmem-repeat=2"))

@@ -11,6 +11,8 @@ from pytest_torchmem import MeasurementError, measure
 from pytest_torchmem.profilers.automatic import measure_automatically
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
+IS_REFUSED = torch.__version__ < "2.10"
+needs_replaceable_trace = pytest.mark.skipif(IS_REFUSED, reason="torch refuses the second profiler")
 
 
 def additions_seen(meanwhile=lambda: None):
@@ -38,18 +40,21 @@ def pool():
         yield opened
 
 
+@needs_replaceable_trace
 def test_on_a_thread_it_ends_a_measurement_with_an_error(pool):
     with pytest.raises(MeasurementError, match="another thread ran a profiler"), measure():
         seen = pool.submit(additions_seen).result()
     assert seen == 1
 
 
+@needs_replaceable_trace
 def test_on_a_thread_it_leaves_a_whole_test_unmeasured(pool):
     with measure_automatically() as result:
         assert pool.submit(additions_seen).result() == 1
     assert (result.measurement, "ran a profiler" in result.reason) == (None, True)
 
 
+@needs_replaceable_trace
 def test_on_a_thread_it_may_outlast_the_block(pool):
     both = threading.Barrier(2)
     with measure_automatically() as result:
@@ -59,6 +64,14 @@ def test_on_a_thread_it_may_outlast_the_block(pool):
         pass
     both.wait()
     assert (seen.result(), result.measurement) == (1, None)
+
+
+@pytest.mark.skipif(not IS_REFUSED, reason="only an older torch refuses the second profiler")
+def test_torchs_refusal_on_a_thread_leaves_the_measurement_whole(pool):
+    with measure() as step:
+        torch.ones(8)
+        assert "Kineto" in str(pool.submit(additions_seen).exception())
+    assert step.peak == 8 * 4
 
 
 def backward_with_profiling_hooks(seen, through=lambda function, x: function(x)):

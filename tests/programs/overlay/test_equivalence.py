@@ -57,5 +57,8 @@ def test_random_operations(workers, tmp_path_factory, steps):
     before = snapshot(kept)
     found, expected = results(workers[1], kept, steps), results(workers[0], changed, steps)
     for step, one, other in zip(steps, found, expected, strict=True):
+        # A file that is renamed to "its parent/" has two faults. Linux 7 reports the other first.
+        if "rename" in step[0] and "/" in (step[1][-1:], step[2][-1:]) and other[0] == "ENOTEMPTY":
+            other[0] = "ENOTDIR" if one[0] == "ENOTDIR" else other[0]
         assert one == other, step
     assert snapshot(kept) == before
