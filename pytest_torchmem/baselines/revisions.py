@@ -37,6 +37,7 @@ CORRECTIONS = (
         ("weights", "buffers", "gradients", "optimizer", *_HELD),
     ),
     Correction(2, "a convolution is one kernel, whatever it calls", ("peak",), "cpu"),
+    Correction(2, "the copies inside a batched matrix product are workspace", ("peak",)),
     Correction(2, "a lazy import no longer inflates the first test", _HELD),
     Correction(2, "formulas from torch's register_flop_formula are used", _FLOPS),
     Correction(2, "frozen TorchScript's convolutions count", _FLOPS),

@@ -89,6 +89,12 @@ class Attention(nn.Module):
         return functional.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
+class WrittenOutAttention(nn.Module):
+    def forward(self, x):
+        heads = x.transpose(0, 1)
+        return (heads @ heads.mT).softmax(-1) @ heads
+
+
 IMAGES, TOKENS = (4, 32, 28, 28), (4, 48, 128)
 LAYERS = {
     "Conv1d": (lambda: nn.Conv1d(48, 64, 3), TOKENS),
@@ -116,6 +122,7 @@ LAYERS = {
     "Dropout": (nn.Dropout, IMAGES),
     "LogSoftmax": (lambda: nn.LogSoftmax(1), IMAGES),
     "attention": (Attention, (2, 4, 128, 32)),
+    "attention of one sample": (WrittenOutAttention, (128, 4, 32)),
     "TransformerEncoderLayer": (
         lambda: nn.TransformerEncoderLayer(128, 4, 256, batch_first=True),
         TOKENS,

@@ -42,6 +42,17 @@ def test_a_grouped_convolution_is_one_kernel(threads, monkeypatch, count, onednn
     assert step.peak == (2 * 32 * 2 + 4 * (32 + 8) * 14 * 14) * size
 
 
+@pytest.mark.parametrize("onednn", [True, False])
+@pytest.mark.parametrize("product", [torch.bmm, lambda a, b: torch.baddbmm(b, a, b)])
+def test_so_is_a_batched_product(monkeypatch, onednn, product):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
+    dense = torch.ones(8, 64, 64, dtype=torch.bfloat16)
+    for strided in (dense.view(64, 8, 64).transpose(0, 1), dense[0, 0, 0].expand(8, 64, 64)):
+        with measure() as step:
+            product(strided, dense)
+        assert step.peak == dense.nbytes
+
+
 @pytest.mark.parametrize(
     ("build", "shape", "facts"),
     [

@@ -16,8 +16,11 @@ _KERNEL_NAMESPACES = ("aten::", "c10d::", "mkl::", "mkldnn::", "onednn::", "quan
 # These only hand out memory; whoever called them is the one using it.
 _FACTORY = re.compile(r"aten::(empty.*|zeros.*|new_.*|resize_|full|ones)")
 # These choose their implementation by the thread count and the instruction set. One is a single
-# call of oneDNN, and another copies each group, convolves it, and concatenates the results.
-_ONE_KERNEL = {"aten::convolution", "aten::_convolution", "aten::convolution_backward"}
+# call of oneDNN, which may copy a whole operand, and another loops over groups or matrices.
+_ONE_KERNEL = {
+    *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
+    *("aten::bmm", "aten::baddbmm", "aten::baddbmm_"),
+}
 
 
 @cache
