@@ -17,11 +17,23 @@ CHECKPOINT_READERS = [(torch.serialization, "_load"), (torch.serialization, "_le
 """Their second argument is ``map_location``."""
 PLACE_LOADED_TENSOR = (torch._utils, "_restore_device_fake_mode")
 
+_INFLATES_STORAGES = any(
+    getattr(code, "co_name", "") == "load_tensor" and code.co_varnames[1] == "numel"
+    for code in import_module("torch.serialization")._load.__code__.co_consts
+)
+
 
 def origin_in_checkpoint(tensor: torch.Tensor) -> tuple[str, int | None]:
     """Of a tensor that was loaded without data: its device, and where its storage lies."""
     storage: Any = tensor.untyped_storage()
     return storage._fake_device or "cpu", storage._checkpoint_offset
+
+
+def size_in_checkpoint(tensor: torch.Tensor) -> int:
+    """Of such a tensor's storage. torch 2.9 takes its bytes for elements, so it is too large."""
+    is_zipped = origin_in_checkpoint(tensor)[1] is not None
+    factor = tensor.element_size() if _INFLATES_STORAGES and is_zipped else 1
+    return tensor.untyped_storage().nbytes() // factor
 
 
 @contextmanager

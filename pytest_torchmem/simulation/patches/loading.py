@@ -79,7 +79,7 @@ class Loading:
             return tensor
         # Tensors that shared a storage still do.
         if offset is None or offset not in self._moved:
-            size = tensor.untyped_storage().nbytes()
+            size = patch_targets.size_in_checkpoint(tensor)
             self._moved[offset] = torch.empty(size, dtype=torch.uint8, device="cpu").to(device)
         whole = self._moved[offset].view(tensor.dtype)
         moved = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
