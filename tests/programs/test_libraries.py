@@ -86,6 +86,7 @@ def test_lightning_with_workers_and_pinned_memory(tmp_path):
     assert "Traceback" not in ran.stderr
 
 
+@pytest.mark.sweep
 def test_a_diffusers_pipeline(tmp_path):
     ran = run(tmp_path, "diffusion")
     assert ran.stdout.startswith("(128, 128) ")
@@ -97,6 +98,7 @@ def test_a_triton_kernel(tmp_path):
     assert run(tmp_path, "triton_kernel").verdict["needed"] == 2 * GiB
 
 
+@pytest.mark.sweep
 def test_a_compiled_model(tmp_path):
     ran = run(tmp_path, "compiled")
     assert ran.figures["weights"] == 4 * (2049 * 8192 + 8193 * 2048)

@@ -47,6 +47,7 @@ def test_a_script_its_children_and_its_first_rank(project):
     )
 
 
+@pytest.mark.sweep
 def test_a_device_mesh_starts_the_process_group(project):
     run_script(
         project,
@@ -65,6 +66,7 @@ def test_a_device_mesh_starts_the_process_group(project):
     )
 
 
+@pytest.mark.sweep
 def test_another_plugin_imports_torch_first_and_xdist_spreads_the_tests(project):
     project.file("eager.py", "import torch")
     project.file("pytest.ini", "[pytest]\ntorchmem_gpu = 2x NVIDIA GeForce RTX 4090")
@@ -82,6 +84,7 @@ def test_another_plugin_imports_torch_first_and_xdist_spreads_the_tests(project)
     assert (figures["peak"], figures["reserved"]) == (4 * 2**20, 20 * 2**20)
 
 
+@pytest.mark.sweep
 def test_the_value_limit_can_be_raised(project):
     project.write("""
         def test_a():

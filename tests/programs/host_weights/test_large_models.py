@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.programs import run_script
 
-pytestmark = pytest.mark.cuda(virtual=True)
+pytestmark = [pytest.mark.cuda(virtual=True), pytest.mark.sweep]
 
 WIDTH, INNER, VOCABULARY, LAYERS = 4096, 11008, 32000, 32
 LAYER = {

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 
 from tests.simulation.fidelity.common_calls import COMMON_CALLS
 from tests.simulation.fidelity.comparison import compare
@@ -21,7 +22,9 @@ TOO_SLOW = {
 
 
 def operators(part):
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import forbids setting torch.backends' flags, which later tests do.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return [info for info in op_db if info.name not in TOO_SLOW][part::PARTS]
 

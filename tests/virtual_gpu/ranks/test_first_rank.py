@@ -25,6 +25,7 @@ def test_collectives_and_training_as_rank_0_of_4():
     assert "rank 0 of 4, without NCCL's buffers" in done.stdout
 
 
+@pytest.mark.sweep
 def test_each_world_size_has_its_own_baseline(pytester, monkeypatch):
     project = Project(pytester, monkeypatch)
     project.file("pytest.ini", "[pytest]\ntorchmem_gpu = t4\ntorchmem_world_size = 16")
