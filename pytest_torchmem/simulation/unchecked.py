@@ -35,11 +35,12 @@ class UncheckedOperators:
             return None
         if call.name.startswith(COLLECTIVE_NAMESPACES):  # They have a note of their own.
             return None
-        if not any(map(_is_large, tensors_in(call.result) + call.tensors)):
+        large = list(filter(_is_large, call.tensors))
+        if not large and not any(map(_is_large, tensors_in(call.result))):
             return None
         if node and node.name in UNCHECKED_GRADIENTS:
             name = node.name
-        elif is_checked(call.operator, call.args, call.kwargs, [*filter(_is_large, call.tensors)]):
+        elif is_checked(call.operator, call.args, call.kwargs, large):
             return None
         else:
             name = call.name

@@ -32,6 +32,7 @@ def thread_handlers(emit: Emit) -> dict[TracedFunction, Handler]:
 
 def may_start_a_thread(frame: FrameType) -> bool:
     """``start_new_thread`` is written in C, so a tracer sees only the code that names it."""
+    # An outer measurement traces this module, which names it too.
     return frame.f_globals is not globals() and any(
         name == "start_new_thread" or frame.f_globals.get(name) is _thread.start_new_thread
         for name in frame.f_code.co_names

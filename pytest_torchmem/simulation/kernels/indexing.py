@@ -61,4 +61,4 @@ def index_copies(data: Tensor, indices: Sequence[Tensor | None], *_: Any) -> lis
     given = torch.broadcast_tensors(*given)  # type: ignore[no-untyped-call]
     if len({index.stride() for index in given}) == 1:
         return []
-    return [index.numel() * index.element_size() for index in given if not index.is_contiguous()]
+    return [index.nbytes for index in given if not index.is_contiguous()]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.simulation.kernels.layouts import CHANNELS_FIRST, copied_into, layout_of
-from pytest_torchmem.simulation.kernels.reduction import column_sums
+from pytest_torchmem.simulation.kernels.reduction import column_sums, divide_up
 
 _aten: Any = torch.ops.aten
 _GROUP_NORM_KEEPS_A_COPY = torch.__version__ < "2.14"
@@ -74,7 +74,7 @@ def _partial_gradients(gpu: Gpu, data: Tensor, width: int, parameters: int) -> l
     rows = data.numel() // max(width, 1)
     if not parameters or rows <= 2**16 or width // 32 >= gpu.multiprocessors // 2:
         return []
-    blocks = min(-(-rows // 32), 2**15 // -(-width // 32))
+    blocks = min(divide_up(rows, 32), 2**15 // divide_up(width, 32))
     sums = column_sums(gpu, blocks, width, data.dtype)
     return [*[blocks * width * data.element_size()] * parameters, sums]
 

@@ -21,7 +21,7 @@ _EMBEDDING_USES_ATOMICS = torch.__version__ >= "2.11"
 _THREADS, _WARP, _FEWEST_PER_THREAD, _MOST_PER_THREAD, _MOST_BYTES = 512, 32, 16, 256, 2**31
 
 
-def _divided(size: int, parts: int) -> int:
+def divide_up(size: int, parts: int) -> int:
     return -(-size // parts)
 
 
@@ -29,7 +29,7 @@ def _power_of_two(size: int, most: int) -> int:
     return min(1 << (max(size, 1).bit_length() - 1), most)
 
 
-def staging_buffer(gpu: Gpu, inputs: int, outputs: int, vector: int, accumulator: int) -> int:
+def _staging_buffer(gpu: Gpu, inputs: int, outputs: int, vector: int, accumulator: int) -> int:
     """For sums that run across memory, as a bias's gradient does. Several blocks then share each.
 
     A thread takes ``vector`` neighbouring outputs, in ``accumulator`` bytes each.
@@ -37,22 +37,22 @@ def staging_buffer(gpu: Gpu, inputs: int, outputs: int, vector: int, accumulator
     threads = _THREADS // vector
     height = _power_of_two(inputs, threads // _power_of_two(outputs // vector, _WARP))
     width = _power_of_two(outputs // vector, threads // height)
-    per_thread, grid = _divided(inputs, height), _divided(outputs // vector, width)
+    per_thread, grid = divide_up(inputs, height), divide_up(outputs // vector, width)
     has_2048 = gpu.capability in ((7, 0), (8, 0)) or gpu.capability[0] in (6, 9, 10)
     resident = 2048 if has_2048 else 1024 if gpu.capability == (7, 5) else 1536
     target = gpu.multiprocessors * (resident // (width * height))
     if per_thread < _MOST_PER_THREAD or grid > target:
         return 0
-    blocks = min(_divided(target, grid), _divided(per_thread, _FEWEST_PER_THREAD))
-    blocks = max(blocks, _divided(per_thread, _MOST_PER_THREAD))
+    blocks = min(divide_up(target, grid), divide_up(per_thread, _FEWEST_PER_THREAD))
+    blocks = max(blocks, divide_up(per_thread, _MOST_PER_THREAD))
     return accumulator * outputs * blocks * width * vector if blocks > 1 else 0
 
 
 def column_sums(gpu: Gpu, rows: int, columns: int, dtype: torch.dtype) -> int:
-    """The `staging_buffer` for the sum over the rows of a dense matrix."""
+    """The `_staging_buffer` for the sum over the rows of a dense matrix."""
     while rows * columns * dtype.itemsize > _MOST_BYTES and rows > 1:
-        rows = _divided(rows, 2)
-    return staging_buffer(gpu, rows, columns, math.gcd(4, columns), max(dtype.itemsize, _F32))
+        rows = divide_up(rows, 2)
+    return _staging_buffer(gpu, rows, columns, math.gcd(4, columns), max(dtype.itemsize, _F32))
 
 
 def _staging(gpu: Gpu, data: Tensor, dims: int | Iterable[int] | None, accumulator: int) -> int:
@@ -67,13 +67,13 @@ def _staging(gpu: Gpu, data: Tensor, dims: int | Iterable[int] | None, accumulat
     # What 32 bits cannot index is reduced in halves.
     while sum(spans := [(sizes[d] - 1) * strides[d] for d in axes]) * data.itemsize > _MOST_BYTES:
         widest = axes[spans.index(max(spans))]
-        sizes[widest] = _divided(sizes[widest], 2)
+        sizes[widest] = divide_up(sizes[widest], 2)
     inputs, outputs = (math.prod(sizes[dim] for dim in some) for some in (reduced, kept))
     run = 1
     while kept and strides[kept[-1]] == run:
         run *= sizes[kept.pop()]
     vector = math.gcd(4, run, int(data.storage_offset()), *(strides[d] for d in reduced + kept))
-    return staging_buffer(gpu, inputs, outputs, vector, accumulator)
+    return _staging_buffer(gpu, inputs, outputs, vector, accumulator)
 
 
 def scratch(gpu: Gpu, call: SimpleNamespace, result: Any) -> list[int]:
@@ -121,7 +121,7 @@ def embedding_backward_scratch(gpu: Gpu, call: SimpleNamespace, result: Tensor) 
     runs = count // 10 + distinct
     bookkeeping = [count] * (3 + by_frequency) + [distinct, distinct, runs]
     sums = runs * width * max(result.element_size(), _F32)
-    is_small_table = distinct * _divided(width, 1024) < 4 * gpu.multiprocessors
+    is_small_table = distinct * divide_up(width, 1024) < 4 * gpu.multiprocessors
     has_atomics = _EMBEDDING_USES_ATOMICS and not torch.are_deterministic_algorithms_enabled()
     if has_atomics and is_small_table and runs > 4 * distinct:
         sums = result.numel() * _F32 if result.element_size() < _F32 else 0

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-LAYOUTS = "dense", "transposed", "channels last", "sliced"
-
 
 class Blank:
     """A tensor that is still to be made, with no values."""

@@ -210,6 +210,8 @@ def test_softmax_backward_copies_a_transposed_product():
         (2560, False, 0, 0),
         (2560, True, 4 * 2560 + 2 * 128 + 384, 256 + 128),
         (3840, False, 3 * 3840 + 2 * 128 + 512, 384 + 128),
+        # From torch 2.11, so many runs are added straight into an fp32 copy of the table.
+        (5120, False, 3 * 5120 + 2 * 128 + 640, 128 if torch.__version__ >= "2.11" else 512 + 128),
     ],
 )
 def test_embedding_backward_sums_in_runs(count, by_frequency, indices, runs):
