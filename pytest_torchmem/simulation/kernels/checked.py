@@ -67,13 +67,13 @@ IF_CONTIGUOUS = _names("""
     adaptive_max_pool2d_backward adaptive_max_pool3d adaptive_max_pool3d_backward addbmm addr
     alias_copy aminmax arange as_strided_scatter avg_pool3d avg_pool3d_backward baddbmm_ bucketize
     copysign_ cummax cummin cumprod_ cumsum_ dot elu_backward embedding_renorm_ empty
-    empty_permuted eq_ eye fill full full_like glu hardsigmoid_backward huber_loss_backward im2col
-    index_copy_ index_fill_ index_put_ isin kthvalue linspace logcumsumexp masked_scatter
-    max_unpool2d max_unpool3d median mish_ mish_backward mse_loss multi_margin_loss mv nanmedian
-    new_full new_ones nll_loss2d_forward nonzero_static norm ones pixel_shuffle prod put_ rand
-    randint randint_like randn randn_like reflection_pad1d_backward reflection_pad2d
-    reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward rrelu_with_noise
-    rrelu_with_noise_ rrelu_with_noise_backward scatter_ scatter_add_ searchsorted
+    empty_permuted eq_ eye fill full full_like glu hardsigmoid_backward hardswish_
+    huber_loss_backward im2col index_copy_ index_fill_ index_put_ isin kthvalue linspace
+    logcumsumexp masked_scatter max_unpool2d max_unpool3d median mish_ mish_backward mse_loss
+    multi_margin_loss mv nanmedian new_full new_ones nll_loss2d_forward nonzero_static norm ones
+    pixel_shuffle prod put_ rand randint randint_like randn randn_like reflection_pad1d_backward
+    reflection_pad2d reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward
+    rrelu_with_noise rrelu_with_noise_ rrelu_with_noise_backward scatter_ scatter_add_ searchsorted
     smooth_l1_loss_backward softplus_backward threshold_ tril_ triu_ upsample_nearest3d_backward
     vdot zeros
 """)

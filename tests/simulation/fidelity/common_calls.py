@@ -103,6 +103,7 @@ COMMON_CALLS = [
         (Blank(2048, 1, dtype=long), Blank(2048, dtype=long)),
     ),
     call(torch.masked_scatter, Blank(*MATRIX), Blank(4096, 1, dtype=torch.bool), Blank(*MATRIX)),
+    call(lambda data: functional.hardswish(data * 2, inplace=True), trained(*IMAGES)),
     call(functional.one_hot, Blank(2**20, dtype=long), 16),
     *(
         call(functional.interpolate, trained(*shape, layout=layout), scale_factor=2, mode=mode)
