@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "ActivationCapture": "profilers.activations.capture",
+    "Advice": "measurement",
     "DoesNotFit": "profilers.simulate",
     "Gpu": "gpus",
     "GraphNode": "profilers.graph.results",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from pytest_torchmem.errors import MeasurementError as MeasurementError
     from pytest_torchmem.figures import Layer as Layer
     from pytest_torchmem.gpus import Gpu as Gpu
+    from pytest_torchmem.measurement import Advice as Advice
     from pytest_torchmem.measurement import Measurement as Measurement
     from pytest_torchmem.measurement import Source as Source
     from pytest_torchmem.plugin.fixture import TorchmemFixture as TorchmemFixture

@@ -123,6 +123,37 @@ class LayerPassedIn(NamedTuple):
     layer: int
 
 
+class OutermostCall(NamedTuple):
+    """A module is called from outside all others."""
+
+    layer: int
+    inputs: tuple[tuple[str, str], ...]
+    """The name of each tensor, with its dtype and shape."""
+    size: int
+    """The elements of all those."""
+    modes: tuple[tuple[str, str], ...]
+
+    @staticmethod
+    def usual(mode: str) -> str | None:
+        return {"gradient mode": "on", "mode": "train()", "autocast": "off"}.get(mode)
+
+
+class GradientMode(NamedTuple):
+    """A module is called in another gradient mode than its caller was."""
+
+    layer: int
+    mode: str
+
+
+class SetupFact(NamedTuple):
+    """Something else about how the step is set up, such as its optimizer."""
+
+    key: str
+    value: str
+    is_constant: bool = False
+    """It is told once, and holds for all steps."""
+
+
 class Arguments(NamedTuple):
     """The arguments of a call, with each tensor replaced by its shape."""
 
@@ -251,7 +282,8 @@ _Memory: TypeAlias = Allocate | Free | AllocatorState | BytesSent | Read | Stora
 _Position: TypeAlias = Operator | BackwardNode | End | Abort | Enter | Leave | SourceLine
 _Reading: TypeAlias = Timestamp | KernelTime | Flops | DependsOn | ProcessGrowth | LineSample
 _Program: TypeAlias = UnseenAllocate | StepEnd
-Event: TypeAlias = _Memory | _Position | _Reading | _Program | LayerSeen | LayerPassedIn | Note
+_Setup: TypeAlias = LayerSeen | LayerPassedIn | OutermostCall | GradientMode | SetupFact
+Event: TypeAlias = _Memory | _Position | _Reading | _Program | _Setup | Note
 
 
 class Emit(Protocol):

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from pytest_torchmem.curves import Curve
 from pytest_torchmem.deferred import Deferred, is_complete
-from pytest_torchmem.events import Role
+from pytest_torchmem.events import Role, SourceLine
 from pytest_torchmem.figures import FIGURES, Figures, Layer, unit_of
+from pytest_torchmem.layer_table import layer_lines
 from pytest_torchmem.notes import Note
-from pytest_torchmem.text.tables import layer_label, note_lines, short_path, shorten, table
+from pytest_torchmem.text.tables import note_lines, short_path, shorten, table
 from pytest_torchmem.text.units import Unit
 
 _ROWS_IN_STR = 8
@@ -45,12 +47,35 @@ class Source:
     layer: str | None
     filename: str | None
     lineno: int | None
+    _caller: SourceLine | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def text(self) -> str:
         if self.filename is None or self.lineno is None:
             return ""
         return linecache.getline(self.filename, self.lineno).strip()
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One way to lower ``peak``, by ``saves`` bytes if it alone is followed."""
+
+    code: str
+    saves: int
+    text: str
+
+
+class HeldTensors(NamedTuple):
+    """Something of the user's that keeps tensors alive after the block."""
+
+    path: str
+    """From a variable to the newest of them, such as ``trainer.history[3].logits``."""
+    source: Source
+    """Where the most of them were made."""
+    through_graph: bool
+    """That tensor keeps others alive, which its autograd graph has saved."""
+    stored_at: SourceLine | None
+    """The user's line that seems to put them there."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,6 +98,13 @@ class Measurement(Figures, _Named):
     notes: tuple[Note, ...]
     _timeline: tuple[TimelinePoint, ...] = field(default=(), compare=False, kw_only=True)
     _depends_on: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
+    _setup: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
+    _curves: Mapping[str, Curve] = field(default_factory=dict, compare=False, kw_only=True)
+    _held: tuple[HeldTensors, ...] | None = field(default=None, compare=False, kw_only=True)
+
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        return ()
 
     def __repr__(self) -> str:
         if not is_complete(self):
@@ -85,7 +117,7 @@ class Measurement(Figures, _Named):
         rows = [(name, unit_of(name).format(n), f"{n:,}") for name, n in figures_of(self).items()]
         parts = [table(rows, "<>>", [f"{self.name} on {self.device}", "", "exactly"])]
         if self.layers:
-            parts.append(_layer_lines(self.layers))
+            parts.append(layer_lines(self.layers, _ROWS_IN_STR))
         if largest := across_layers(self.sources["peak"])[:_ROWS_IN_STR]:
             parts.append(["largest tensors at the peak", *source_lines(largest, unit_of("peak"))])
         parts.append(note_lines(self.notes))
@@ -119,6 +151,26 @@ def depends_on(measurement: Measurement) -> Mapping[str, str]:
     return measurement._depends_on
 
 
+def setup_of(measurement: Measurement) -> Mapping[str, str]:
+    """Its inputs, modes, optimizers and kernels."""
+    return measurement._setup
+
+
+def curves_of(measurement: Measurement) -> Mapping[str, Curve]:
+    """By figure. Empty unless it is from ``measure_scaling``."""
+    return measurement._curves
+
+
+def held_in(measurement: Measurement) -> tuple[HeldTensors, ...] | None:
+    """``None`` unless they were searched for, which is done only for a test that will fail."""
+    return measurement._held
+
+
+def caller_of(source: Source) -> SourceLine | None:
+    """For a line of an installed library, the user's own line that has led to it."""
+    return source._caller
+
+
 def source_lines(sources: Iterable[Source], unit: Unit) -> list[str]:
     rows = [
         (
@@ -130,18 +182,3 @@ def source_lines(sources: Iterable[Source], unit: Unit) -> list[str]:
         for source in sources
     ]
     return table(rows, "><<<")
-
-
-def _layer_lines(layers: Mapping[str, Layer]) -> list[str]:
-    columns = ("weights", "activations", "peak", "flops")
-    largest = set(sorted(layers, key=lambda name: -layers[name].peak)[:_ROWS_IN_STR])
-    rows = []
-    for name, layer in layers.items():
-        if name in largest:
-            known = figures_of(layer, columns)
-            cells = [unit_of(c).format(known[c]) if c in known else "-" for c in columns]
-            rows.append([shorten(layer_label(name, layer.class_name), 30), *cells])
-    lines = table(rows, "<>>>>", ["layer", *columns])
-    if len(layers) > len(rows):
-        lines.append(f"and {len(layers) - len(rows)} smaller ones in .layers")
-    return lines

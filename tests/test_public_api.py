@@ -45,6 +45,7 @@ FLOPS = "flops flops_forward flops_backward flops_optimizer"
 # In the order of the constructor's arguments.
 FIELDS = {
     "ActivationCapture": "tensors settings notes",
+    "Advice": "code saves text",
     "Gpu": "name memory capability",
     "GraphNode": (
         "name kind module filename lineno accumulated incremental output temporary parameters "

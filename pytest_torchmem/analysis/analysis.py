@@ -14,10 +14,13 @@ from pytest_torchmem.analysis.measurement_builder import MeasurementBuilder
 from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
 from pytest_torchmem.analysis.memory.workspace import find_workspace
 from pytest_torchmem.analysis.origins import Origin, ProgramPosition
+from pytest_torchmem.analysis.setup import WATCHED_OPERATORS, SetupFacts
 from pytest_torchmem.analysis.steps import Step
 from pytest_torchmem.events import Event, Scope
 from pytest_torchmem.measurement import Measurement
 from pytest_torchmem.notes import Note
+
+_REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 
 
 class Analysis:
@@ -41,6 +44,7 @@ class Analysis:
         self._depth: Counter[Scope] = Counter()
         self._notes: dict[Note, None] = {}
         self._depends_on: dict[str, str] = {}
+        self._setup = SetupFacts()
         self._returning: set[tuple[str, int]] | None = None
         """The storages that a directly called ``forward`` returns, until its locals are freed."""
         self._in_untraced_backward = False
@@ -63,7 +67,10 @@ class Analysis:
             events.Abort: lambda abort: self.flops.abort(),
             events.Enter: self._enter,
             events.Leave: self._leave,
-            events.SourceLine: lambda line: setattr(self.position, "line", line),
+            events.SourceLine: self.position.move_to,
+            events.OutermostCall: self._setup.add_call,
+            events.GradientMode: self._setup.add_gradient_mode,
+            events.SetupFact: self._setup.add,
             events.ProcessGrowth: lambda growth: setattr(self, "_growth", growth),
             Note: self._notes.setdefault,
         }
@@ -83,8 +90,9 @@ class Analysis:
             if listener and index not in workspace:
                 listener(event)
 
-    def clear_notes(self) -> None:
+    def end_warmup(self) -> None:
         self._notes.clear()
+        self._setup.clear()
         self.flops.uncounted.clear()
         self.flops.ran_older_graph = False
 
@@ -92,6 +100,7 @@ class Analysis:
         for memory in self.memories.values():
             memory.begin_step()
         self.flops.begin_step()
+        self._setup.begin_step()
         self.calls = Counter()
 
     def step_figures(self) -> Step:
@@ -133,7 +142,8 @@ class Analysis:
             for role in events.STATE_ROLES
         }
         tree = LayerTree(self._layers, self._passed_in, step.calls, state)
-        return MeasurementBuilder(step, tree, self._call_sites, dict(self._depends_on))
+        setup = self._setup.named(tree.names, tree.roots)
+        return MeasurementBuilder(step, tree, self._call_sites, dict(self._depends_on), setup)
 
     def _allocate_unseen(self, event: events.UnseenAllocate) -> None:
         origin = Origin(self._outside_layers, event.line, event.operator)
@@ -157,6 +167,9 @@ class Analysis:
         self.flops.start_operator(event)
         if not self.position.in_node:
             self._in_untraced_backward = False
+            if event.name in WATCHED_OPERATORS and not self._depth[Scope.COMPILER]:
+                position = self.position
+                self._setup.start_operator(event.name, position.path, position.outermost_operator)
 
     def _start_node(self, event: events.BackwardNode) -> None:
         # Pipeline schedules call the engine directly; all we see of such a pass is its nodes.
@@ -164,6 +177,8 @@ class Analysis:
         if not (in_backward or self._depth[Scope.COMPILER]):
             self._in_untraced_backward = True
             self._backward_starts()
+        if event.name == _REENTRANT_CHECKPOINT:
+            self._setup.saw_checkpoint()
         self.position.start_node(event.name, event.sequence)
         self.flops.start_node(event)
 
@@ -179,6 +194,8 @@ class Analysis:
                 self.calls[event.layer] += 1
         elif event.scope is Scope.BACKWARD and not self._depth[Scope.BACKWARD]:
             self._backward_starts()
+        if not self._depth[event.scope]:
+            self._setup.enter(event.scope)
         self._depth[event.scope] += 1
         self.flops.enter(event)
 

@@ -28,6 +28,8 @@ class LayerTree:
         self._ancestors: dict[int, frozenset[int]] = {}
         self._first_parent: dict[int, int] = {}
         self.names: dict[int, str] = {}
+        self.roots: dict[int, int] = {}
+        """For each layer that has a name, the model that it is named in."""
         self._name_all(dict.fromkeys(passed_in), called, state)
 
     def charged(self, cause: Cause) -> frozenset[int]:
@@ -127,7 +129,7 @@ class LayerTree:
         while waiting:
             layer, name, parent = waiting.pop()
             if layer not in self.names:
-                self.names[layer] = name
+                self.names[layer], self.roots[layer] = name, root
                 if parent is not None:
                     self._first_parent[layer] = parent
                 waiting += [

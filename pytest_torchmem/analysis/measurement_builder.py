@@ -29,6 +29,7 @@ class MeasurementBuilder:
     call_sites: Mapping[int, SourceLine | None]
     """For each layer, the line that first called it."""
     cpu_depends_on: Mapping[str, str]
+    setup: Mapping[str, str]
 
     def build(self, name: str, uncounted: tuple[str, ...], found: tuple[Note, ...]) -> Measurement:
         devices = {}
@@ -54,12 +55,13 @@ class MeasurementBuilder:
                 notes=(*found, *_workspace_notes(device, figures["workspace"], figures["peak"])),
                 _timeline=timeline,
                 _depends_on=self.cpu_depends_on if device == "cpu" else {},
+                _setup=self.setup,
             )
         return replace(devices[self.step.main_device], devices=devices)
 
     def source_of(self, origin: Origin, size: int) -> Source:
         """For one allocation."""
-        return Source(size, 1, *self._place_of(Cause(origin)))
+        return Source(size, 1, *self._place_of(Cause(origin)), _caller=origin.caller)
 
     def _layers(self, attributed: Mapping[str, Attribution]) -> dict[str, Layer]:
         amounts: dict[str, dict[int, int]] = {figure: defaultdict(int) for figure in attributed}
@@ -81,12 +83,17 @@ class MeasurementBuilder:
     def _sources(self, attribution: Attribution) -> tuple[Source, ...]:
         amounts: Counter[_Place] = Counter()
         counts: Counter[_Place] = Counter()
+        callers: dict[_Place, SourceLine | None] = {}
         for cause, amount in attribution.amounts.items():
             place = self._place_of(cause)
             amounts[place] += amount
             counts[place] += attribution.counts[cause]
-        largest_first = amounts.most_common()
-        return tuple(Source(n, counts[place], *place) for place, n in largest_first if n > 0)
+            callers.setdefault(place, cause.origin.caller if cause.origin else None)
+        return tuple(
+            Source(amount, counts[place], *place, _caller=callers[place])
+            for place, amount in amounts.most_common()
+            if amount > 0
+        )
 
     def _place_of(self, cause: Cause) -> _Place:
         layer = self.tree.innermost(cause)

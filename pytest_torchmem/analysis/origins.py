@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from pytest_torchmem.events import SourceLine
+from pytest_torchmem.source_files import is_installed
 
 _Value = TypeVar("_Value")
 
@@ -25,6 +26,8 @@ class Origin(NamedTuple):
     path: CallPath
     line: SourceLine | None
     operator: str
+    caller: SourceLine | None = None
+    """If ``line`` is an installed library's: the user's own line that has led to it."""
 
 
 class SequenceMap(Generic[_Value]):
@@ -70,6 +73,7 @@ class ProgramPosition:
     def __init__(self) -> None:
         self.path = CallPath()
         self.line: SourceLine | None = None
+        self._own_line: SourceLine | None = None
         self._forward: SequenceMap[Origin] = SequenceMap()
         self._detached: SequenceMap[Origin] = SequenceMap()
         self._origins: dict[Origin, Origin] = {}
@@ -86,6 +90,10 @@ class ProgramPosition:
         node = self._stack[-1][1]
         return node is not None and node.is_older
 
+    @property
+    def outermost_operator(self) -> str:
+        return self._stack[-1][0]
+
     def tensor_lines(self) -> set[SourceLine]:
         """The lines that have allocated, computed or added to the autograd graph."""
         return {origin.line for origin in self._origins if origin.line is not None}
@@ -94,6 +102,11 @@ class ProgramPosition:
         """The line that made the autograd node with this sequence number."""
         origin = self._forward.at(sequence)
         return origin.line if origin else None
+
+    def move_to(self, line: SourceLine) -> None:
+        self.line = line
+        if not is_installed(line.filename):
+            self._own_line = line
 
     def enter_module(self, layer: int) -> None:
         callees = self.path.callees
@@ -126,13 +139,15 @@ class ProgramPosition:
 
     def origin(self) -> Origin:
         path, line = self.path, self.line
+        caller = None if line is self._own_line else self._own_line
         operator, node = self._stack[-1]
         if node is not None:
             # Recomputation and hooks bring modules and lines of their own.
             if path is node.path and line == node.line:
                 operator = node.name
             if node.forward is not None:
-                line = node.forward.line if line == node.line else line
+                if line == node.line:
+                    line, caller = node.forward.line, node.forward.caller
                 path = node.forward.path if path is node.path else path
-        origin = Origin(path, line, operator)
+        origin = Origin(path, line, operator, caller)
         return self._origins.setdefault(origin, origin)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pytest_torchmem.baselines.revisions import REVISION, REVISION_KEY
 from pytest_torchmem.figures import FIGURES, IN_BASELINES, PER_LAYER
-from pytest_torchmem.measurement import Measurement, depends_on, figures_of
+from pytest_torchmem.measurement import Measurement, curves_of, depends_on, figures_of
 from pytest_torchmem.virtual_gpu.activation import active_settings
 
 
@@ -53,6 +53,8 @@ class Entry(NamedTuple):
     ranges: dict[str, tuple[int, int]] = {}  # noqa: RUF012
     """The least and the most that is allowed of each figure that varies."""
     first_call: FirstCall | None = None
+    degrees: dict[str, int] = {}  # noqa: RUF012
+    """From ``measure_scaling``: the highest power of n in each figure."""
 
     def range_of(self, figure: str) -> tuple[int, int]:
         amount = self.figures.get(figure, 0)
@@ -119,4 +121,6 @@ def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
     is_real_gpu = needs_gpu(device) and not is_predicted(device)
     kept = (name for name in IN_BASELINES if FIGURES[name].in_baselines is True or not is_real_gpu)
     facts = {**depends_on(measurement), **environment(), REVISION_KEY: str(REVISION)}
-    return Entry(figures_of(measurement, kept), layers, facts, automatic)
+    figures = figures_of(measurement, kept)
+    degrees = {name: one.degree for name, one in curves_of(measurement).items() if name in figures}
+    return Entry(figures, layers, facts, automatic, degrees=degrees)

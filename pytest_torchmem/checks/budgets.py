@@ -5,13 +5,25 @@ from typing import NamedTuple
 
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import parse_figure, unit_of
+from pytest_torchmem.measurement import Measurement, curves_of, figures_of
 
 
 class Budget(NamedTuple):
+    """An upper limit on one figure."""
+
     figure: str
     limit: int
     inherited: bool
     """Set on a class or module, where it may cover tests that do not have this figure."""
+    at: int | None = None
+    """The size n at which it holds, for ``measure_scaling``."""
+
+    def amount_in(self, measurement: Measurement) -> int | None:
+        """What it limits, or ``None`` if this measurement does not have that."""
+        if self.at is None:
+            return figures_of(measurement, [self.figure]).get(self.figure)
+        curve = curves_of(measurement).get(self.figure)
+        return curve.at(self.at) if curve else None
 
 
 def parse_limits(positional: Sequence[object], keywords: Mapping[str, object]) -> dict[str, int]:

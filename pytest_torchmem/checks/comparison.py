@@ -9,7 +9,7 @@ from pytest_torchmem.baselines.entries import Entry
 from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.tolerances import Tolerances, tolerance_for
 from pytest_torchmem.figures import FLOP_PARTS, IN_BASELINES, unit_of
-from pytest_torchmem.measurement import Measurement, figures_of
+from pytest_torchmem.measurement import Measurement
 from pytest_torchmem.notes import Note
 
 
@@ -44,6 +44,10 @@ class Finding(NamedTuple):
     """The baseline's amount, or the budget's limit."""
     now: int | None
     tolerance: str = ""
+    at: int | None = None
+    """The size n of a budget that has one. Then ``now`` is a prediction for that size."""
+    of_degree: bool = False
+    """The two amounts are the figure's degrees in n."""
 
     @property
     def ratio(self) -> float:
@@ -84,11 +88,10 @@ def moved_figures(findings: Sequence[Finding]) -> set[str]:
 
 
 def check_budgets(budgets: Sequence[Budget], measurement: Measurement) -> list[Finding]:
-    figures = figures_of(measurement)
     return [
-        Finding(Status.OVER_BUDGET, figure, limit, figures[figure])
-        for figure, limit, _ in budgets
-        if figures.get(figure, 0) > limit
+        Finding(Status.OVER_BUDGET, budget.figure, budget.limit, amount, at=budget.at)
+        for budget in budgets
+        if (amount := budget.amount_in(measurement) or 0) > budget.limit
     ]
 
 

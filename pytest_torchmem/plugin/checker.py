@@ -16,7 +16,7 @@ from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
 from pytest_torchmem.checks.results import ItemResult, result_of
 from pytest_torchmem.errors import BaselineError
-from pytest_torchmem.measurement import Measurement, figures_of
+from pytest_torchmem.measurement import Measurement
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
 from pytest_torchmem.notes import OLDER_RELEASE, OTHER_ENVIRONMENT, Note
 from pytest_torchmem.plugin.markers import MarkerSettings
@@ -93,10 +93,10 @@ class ItemChecker:
             if (count := max(self._options.repeat, *needed)) > 1:
                 flags.append(f"--torchmem-repeat={count}")
             self.failures.insert(0, failure.describe(failed, command_for(self._item, *flags)))
-        known = {figure for one in measured.of_all_runs for figure in figures_of(one)}
         for budget in budgets:
-            if not budget.inherited and budget.figure not in known:
-                self.failures.append(failure.describe_unenforced(budget.figure))
+            amounts = (budget.amount_in(one) for one in measured.of_all_runs)
+            if not budget.inherited and all(amount is None for amount in amounts):
+                self.failures.append(failure.describe_unenforced(budget))
 
     def _runs_by_key(self, measured: ItemMeasurements) -> dict[EntryKey, list[Measurement | None]]:
         runs = [

@@ -93,7 +93,7 @@ def measure_steps_with(
             analysis.begin_step()
             if index == warmup - 1:
                 recorder.end_warmup()
-                analysis.clear_notes()
+                analysis.end_warmup()
     steady, unevenness = series.steady_step()
     analysis.feed([*unevenness, *graphs.notes(analysis.position.line_of_node)])
     measurement = with_headroom(analysis.measurement(name, steady))

@@ -12,6 +12,7 @@ from pytest_torchmem.deferred import Deferred, complete, pending
 from pytest_torchmem.events import Emit
 from pytest_torchmem.recording.calls.graph_watch import GraphWatch
 from pytest_torchmem.recording.calls.handlers import CallHandlers
+from pytest_torchmem.recording.calls.setup import tracked_facts
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.tracing.tracer import Tracer, untraced
 from pytest_torchmem.recording.tracking.storages import StorageTracker
@@ -86,6 +87,8 @@ class Recorder(AbstractContextManager[None]):
         with ExitStack() as undo:
             undo.callback(self.tracked.close)
             self._start(undo, to_track)
+            if facts := tracked_facts(to_track):
+                self.emit(*facts)
             self._undo = undo.pop_all()
         self._tracer.start(self._calls.on_running)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pytest_torchmem.baselines.entries import device_kind, is_predicted
 from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
+from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status, is_flop_part
 from pytest_torchmem.checks.report_details import Breakdown
 from pytest_torchmem.figures import FIGURES, PER_LAYER, parts_of, unit_of
@@ -47,8 +48,13 @@ def describe(failures: Sequence[tuple[Comparison, Sequence[Finding]]], command: 
     return "\n\n".join("\n".join(lines) for lines in [*paragraphs, advice] if lines)
 
 
-def describe_unenforced(figure: str) -> str:
-    return _with_reason(figure, "has a budget, but no measurement of this test has it.")
+def describe_unenforced(budget: Budget) -> str:
+    if budget.at is not None:
+        return (
+            f"{budget.figure} has a budget at n={budget.at:,}, but no measure_scaling of this test "
+            "has a curve of it."
+        )
+    return _with_reason(budget.figure, "has a budget, but no measurement of this test has it.")
 
 
 def describe_unmeasured(reason: str, command: str) -> str:

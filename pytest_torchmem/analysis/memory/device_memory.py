@@ -149,6 +149,10 @@ class DeviceMemory:
         made = _attribute(allocation for allocation in self._live.values() if allocation.is_new)
         return Attribution.sum([made, self._freed_older])
 
+    def recorded_allocations(self) -> dict[int, Allocation]:
+        """By address and oldest first, those that were seen to be made and are still alive."""
+        return {address: one for address, one in self._live.items() if one.origin is not None}
+
     @property
     def may_hold_garbage(self) -> bool:
         released = sum(n for cause, n in self._freed_older.amounts.items() if not cause.owners)

@@ -9,16 +9,18 @@ from typing import Any
 from torch import nn
 
 from pytest_torchmem import notes
-from pytest_torchmem.events import Abort, Emit, Enter, Leave, Scope, SourceLine
+from pytest_torchmem.events import Abort, Emit, Enter, Leave, Scope, SetupFact, SourceLine
 from pytest_torchmem.recording.calls import threads
 from pytest_torchmem.recording.calls.module_calls import ModuleCalls
 from pytest_torchmem.recording.calls.rule_calls import RuleCalls
+from pytest_torchmem.recording.calls.setup import optimizer_fact
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing import frame_locals, frames
 from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, Handler, OnLine, OnReturn
 from pytest_torchmem.recording.tracking import optimizers
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
+from pytest_torchmem.source_files import is_installed
 from pytest_torchmem.torch_compat.autograd import in_backward
 from pytest_torchmem.torch_compat.traced_functions import TracedFunction
 
@@ -40,6 +42,7 @@ class CallHandlers:
         self._on_user_line = self._on_line if lines else poll
         self._modules, self._rules = ModuleCalls(tracked, emit), RuleCalls(user_rules, emit)
         self._line: SourceLine | None = None
+        self._own_line: SourceLine | None = None  # The last that is not a library's.
         self._closure: CodeType | None = None
         self._by_function: dict[TracedFunction, list[Handler]] = {
             TracedFunction.MODULE_CALL: [poll, self._modules.on_call],
@@ -100,8 +103,8 @@ class CallHandlers:
         is_optimizer = frames.module_name(frame).startswith("torch.optim.")
         return FunctionHandlers(handlers, self._poll if is_optimizer else None)
 
-    def _enter(self, scope: Scope) -> OnReturn:
-        self._emit(Enter(scope))
+    def _enter(self, scope: Scope, *facts: SetupFact) -> OnReturn:
+        self._emit(Enter(scope), *facts)
         return lambda value: self._emit(Leave(scope))
 
     # Lines
@@ -109,6 +112,8 @@ class CallHandlers:
     def _move_to(self, line: SourceLine | None) -> None:
         if line != self._line and line is not None:
             self._line = line
+            if not is_installed(line.filename):
+                self._own_line = line
             self._emit(line)
 
     def _on_line(self, frame: FrameType) -> None:
@@ -116,7 +121,7 @@ class CallHandlers:
         self._move_to(SourceLine(frame.f_code.co_filename, frame.f_lineno or 0))
 
     def _on_user_call(self, frame: FrameType) -> OnReturn:
-        callers_line = self._line
+        callers_line, own_line = self._line, self._own_line
         if self._tensorless and callers_line:
             self._tensorless.count(frame.f_code)
         leave = self._on_callback(frame)
@@ -124,6 +129,9 @@ class CallHandlers:
         def on_return(value: object) -> None:
             if leave:
                 leave(value)
+            if self._own_line is not own_line and own_line is not callers_line:
+                # A library has called back, and goes on for the line that called the library.
+                self._move_to(own_line)
             # The rest of the caller's line runs without a line event.
             self._move_to(callers_line)
 
@@ -156,7 +164,7 @@ class CallHandlers:
         self._tracked.update_optimizer(optimizer, stepped=False)
         outer_closure = self._closure
         self._closure = _code_of(frame_locals.read_locals(frame).get("closure")) or outer_closure
-        leave = self._enter(Scope.OPTIMIZER)
+        leave = self._enter(Scope.OPTIMIZER, optimizer_fact(optimizer))
 
         def on_return(value: object) -> None:
             self._closure = outer_closure

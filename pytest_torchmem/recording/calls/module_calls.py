@@ -5,7 +5,8 @@ from types import FrameType
 
 from torch import nn
 
-from pytest_torchmem.events import Emit, Enter, Leave, Scope
+from pytest_torchmem.events import Emit, Enter, Event, GradientMode, Leave, Scope
+from pytest_torchmem.recording.calls.setup import gradient_mode, outermost_call
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing.frame_locals import (
     call_arguments,
@@ -33,19 +34,20 @@ class ModuleCalls:
     def __init__(self, tracked: TrackedTensors, emit: Emit) -> None:
         self._tracked, self._emit = tracked, emit
         self._running: list[int] = []
+        self._gradient_mode = ""  # That in which the running module was called.
         self._running_methods: list[weakref.ref[nn.Module]] = []
         self._read_by_methods: dict[int, weakref.ref[nn.Module]] = {}
         self._made: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def on_call(self, frame: FrameType) -> OnReturn | None:
         module = first_argument(frame)
-        return self._enter(module, direct=False) if isinstance(module, nn.Module) else None
+        return self._enter(module, frame, direct=False) if isinstance(module, nn.Module) else None
 
     def on_forward(self, frame: FrameType) -> OnReturn | None:
         """``module.forward(x)`` bypasses ``__call__``."""
         module = first_argument(frame)
         if isinstance(module, nn.Module) and self._running[-1:] != [id(module)]:
-            return self._enter(module, direct=True)
+            return self._enter(module, frame, direct=True)
         return None
 
     def on_method(self, frame: FrameType) -> OnReturn | None:
@@ -111,15 +113,22 @@ class ModuleCalls:
             return None
         return self._track(module)
 
-    def _enter(self, module: nn.Module, *, direct: bool) -> OnReturn | None:
+    def _enter(self, module: nn.Module, frame: FrameType, *, direct: bool) -> OnReturn | None:
         owner = self._tracked.find(module) or self._discover(module)
         if owner is None:
             return None
+        setup: tuple[Event, ...] = ()
+        outer_mode, self._gradient_mode = self._gradient_mode, gradient_mode()
+        if not (self._running or in_backward()):
+            setup = (outermost_call(owner.number, module, frame),)
+        elif self._running and self._gradient_mode != outer_mode:
+            setup = (GradientMode(owner.number, self._gradient_mode),)
         self._running.append(id(module))
-        self._emit(Enter(Scope.MODULE, owner.layer))
+        self._emit(Enter(Scope.MODULE, owner.layer), *setup)
 
         def on_return(value: object) -> None:
             self._running.pop()
+            self._gradient_mode = outer_mode
             returned = None
             if not self._running:
                 with PROFILER.excluded(), without_torch_function():
