@@ -51,7 +51,7 @@ def measure_with(
     options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
 ) -> AbstractContextManager[Measurement]:
     """`measure`, with the plugin's options."""
-    return _block(options, checked_name(name), _find_tracked(tracked), flops)
+    return _block(options, checked_name(name), find_tracked(tracked), flops)
 
 
 def measure_steps_with(
@@ -74,7 +74,7 @@ def measure_steps_with(
         if type(count) is not int or count < least:
             raise ValueError(f"{label} must be a whole number, {least} or more, not {count!r}.")
     name, series = checked_name(name), StepSeries()
-    analysis, recorder = _set_up(options, _find_tracked(tracked), flops)
+    analysis, recorder = set_up(options, find_tracked(tracked), flops)
     tracked.clear()
     graphs = recorder.watch_graphs()
     # The warm-up is recorded too: only then is it seen when a later step frees what it made.
@@ -108,7 +108,7 @@ def _block(
 ) -> Iterator[Measurement]:
     __tracebackhide__ = True
     # Not before the block is entered: in `with simulate(), block:` the simulation starts first.
-    analysis, recorder = _set_up(options, tracked, flops)
+    analysis, recorder = set_up(options, tracked, flops)
     del tracked
 
     def build() -> Measurement:
@@ -120,7 +120,7 @@ def _block(
     send_to_parent(result)
 
 
-def _set_up(
+def set_up(
     options: MeasureOptions, tracked: list[object], flops: bool
 ) -> tuple[Analysis, Recorder]:
     timeline, precise_rss = parents_options() or options
@@ -142,7 +142,7 @@ def checked_name(name: object) -> str:
     return name
 
 
-def _find_tracked(arguments: Sequence[object]) -> list[object]:
+def find_tracked(arguments: Sequence[object]) -> list[object]:
     found = []
     for argument in arguments:
         # Such as model.parameters().
