@@ -1,16 +1,36 @@
 """What a baseline keeps of a measurement, and where."""
 
 import platform
+import re
 import sys
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from pytest_torchmem.baselines.revisions import REVISION, REVISION_KEY
+from pytest_torchmem.events import STATE_ROLES
 from pytest_torchmem.figures import FIGURES, IN_BASELINES, PER_LAYER
-from pytest_torchmem.measurement import Measurement, curves_of, depends_on, figures_of
+from pytest_torchmem.measurement import (
+    Measurement,
+    Source,
+    across_layers,
+    curves_of,
+    depends_on,
+    figures_of,
+    setup_of,
+)
+from pytest_torchmem.text.tables import shorten
 from pytest_torchmem.virtual_gpu.activation import active_settings
+
+BY_LINE = ("activations", "peak", "retained", "leak", "flops")
+"""The figures that an entry keeps by line. Its layers tell enough about the others."""
+POSITION_SETTING = re.compile(r"(layer|block)_?(idx|index|id|num|number)")
+"""A setting that only repeats a layer's name, and would keep equal layers from sharing a row."""
+_LONGEST_TEXT, _NEGLIGIBLE = 48, 1000
+_STATE = {f"({role.value})": role.value for role in STATE_ROLES}
 
 
 class EntryKey(NamedTuple):
@@ -55,6 +75,13 @@ class Entry(NamedTuple):
     first_call: FirstCall | None = None
     degrees: dict[str, int] = {}  # noqa: RUF012
     """From ``measure_scaling``: the highest power of n in each figure."""
+    setup: dict[str, str] = {}  # noqa: RUF012
+    """Its inputs, modes, optimizers and kernels."""
+    lines: dict[str, dict[str, int]] | None = None
+    """What each line adds to the figures, by `line_key`. ``None`` in an entry of format 1 or 2,
+    of which the setup is not known either."""
+    conflict: bool = False
+    """Two branches have changed it differently, so the merged code needs a new measurement."""
 
     def range_of(self, figure: str) -> tuple[int, int]:
         amount = self.figures.get(figure, 0)
@@ -112,7 +139,7 @@ def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
     layers = {
         name: LayerEntry(
             layer.class_name,
-            dict(layer.settings),
+            {k: v for k, v in layer.settings.items() if not POSITION_SETTING.fullmatch(k)},
             {key: n for key, n in figures_of(layer, (*PER_LAYER, "calls")).items() if n},
         )
         for name, layer in measurement.layers.items()
@@ -123,4 +150,33 @@ def entry_of(measurement: Measurement, *, automatic: bool) -> Entry:
     facts = {**depends_on(measurement), **environment(), REVISION_KEY: str(REVISION)}
     figures = figures_of(measurement, kept)
     degrees = {name: one.degree for name, one in curves_of(measurement).items() if name in figures}
-    return Entry(figures, layers, facts, automatic, degrees=degrees)
+    setup, lines = dict(setup_of(measurement)), _lines_of(measurement, figures)
+    return Entry(figures, layers, facts, automatic, degrees=degrees, setup=setup, lines=lines)
+
+
+def _lines_of(measurement: Measurement, figures: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    lines: dict[str, dict[str, int]] = {}
+    for figure in BY_LINE:
+        amounts: Counter[str] = Counter()
+        for source in across_layers(measurement.sources.get(figure, ())):
+            if not state_in(source):
+                amounts[line_key(source)] += source.amount
+        for key, amount in amounts.items():
+            if not is_negligible(amount, figures[figure]):
+                lines.setdefault(key, {})[figure] = amount
+    return lines
+
+
+def line_key(source: Source) -> str:
+    """Without a file or a line number, so that it stays the same when other lines are edited."""
+    return f"{source.operator}: {shorten(source.text, _LONGEST_TEXT)}".removesuffix(": ")
+
+
+def is_negligible(amount: int, whole: int) -> bool:
+    """An entry leaves out a line that adds so little."""
+    return amount * _NEGLIGIBLE < whole
+
+
+def state_in(source: Source) -> str | None:
+    """For weights and the like that are older than the block, the figure that has them."""
+    return _STATE.get(source.operator)

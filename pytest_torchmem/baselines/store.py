@@ -102,7 +102,7 @@ class BaselineStore:
                     path.unlink(missing_ok=True)
                 elif entries != old.entries:
                     test_file = test_file if add else old.test_file
-                    _write(path, file_format.dumps(BaselineFile(entries, test_file)).encode())
+                    _write(path, BaselineFile(entries, test_file))
         except TimeoutError:
             raise _cannot("write", path, f"another run does not let go of {_LOCK}.") from None
         except OSError as error:
@@ -213,9 +213,10 @@ def _ascii_in(data: bytes) -> str:
     return data.decode("ascii", "ignore").replace("\0", "")
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, contents: BaselineFile) -> None:
     """Atomic: if the process is killed, either the old file or the new one is there, whole."""
     try:
+        data = file_format.dumps(contents).encode()
         _check_size(len(data))
     except BaselineError as error:
         raise _cannot("write", path, str(error)) from None

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry, LayerEntry
+from pytest_torchmem.baselines.layer_parents import other_models, parent_of
 from pytest_torchmem.measurement import Source, across_layers
 from pytest_torchmem.text.tables import layer_label
 
@@ -43,10 +44,10 @@ class LayerEdits(NamedTuple):
 
 def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerShare]:
     """The shares that differ, most grown first. With no baseline, all of them, largest first."""
-    models = _other_models(baseline, now)
+    models = other_models(baseline, now)
     before, after = _own_amounts(figure, baseline, models), _own_amounts(figure, now, models)
     rows = {**(baseline.layers if baseline else {}), **now.layers}
-    parents = {_parent(name, models) for name in rows}
+    parents = {parent_of(name, models) for name in rows}
     shares = []
     for name in [*rows, None]:
         if before[name] != after[name]:
@@ -92,40 +93,9 @@ def _own_amounts(figure: str, entry: Entry | None, models: Collection[str]) -> C
         for name, row in entry.layers.items():
             amount = row.amounts.get(figure, 0)
             own[name] += amount
-            own[_parent(name, models)] -= amount
+            own[parent_of(name, models)] -= amount
     # Children that share a tensor add up to more than their parent holds.
     return +own
-
-
-def _parent(name: str, models: Collection[str]) -> str | None:
-    return None if not name or name in models else name.rpartition(".")[0]
-
-
-def _other_models(*entries: Entry | None) -> set[str]:
-    """A second model is named after its class, as in Teacher or Teacher-2. So may a child be."""
-    named = [
-        (entry, name)
-        for entry in filter(None, entries)
-        for name, row in entry.layers.items()
-        if "." not in name and name.partition("-")[0] == row.class_name
-    ]
-    return {name for _, name in named} - {name for one, name in named if _is_child(one, name)}
-
-
-def _is_child(entry: Entry, name: str) -> bool:
-    """The first model's amounts include those of its children, and of no other model."""
-    if "" not in entry.layers:
-        return False
-    model, own = entry.layers[""].amounts, entry.layers[name].amounts
-    figures = [figure for figure in entry.figures if own.get(figure, 0) > 0]
-    if any(own[figure] > model.get(figure, 0) for figure in figures):
-        return False
-    top = [row.amounts for other, row in entry.layers.items() if other and "." not in other]
-    return any(
-        own[figure] > entry.figures[figure] - model[figure]
-        or model[figure] == sum(amounts.get(figure, 0) for amounts in top)
-        for figure in figures
-    )
 
 
 def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
@@ -149,11 +119,11 @@ def _differences(old: LayerEntry, new: LayerEntry) -> list[str]:
 
 def _only_in(entry: Entry, other: Entry) -> list[str]:
     """Outermost only: a new block brings its children with it."""
-    names, models = entry.layers.keys() - other.layers.keys(), _other_models(entry)
+    names, models = entry.layers.keys() - other.layers.keys(), other_models(entry)
     return [
         layer_label(name, row.class_name)
         for name, row in entry.layers.items()
-        if name in names and _parent(name, models) not in names
+        if name in names and parent_of(name, models) not in names
     ]
 
 

@@ -3,15 +3,18 @@ import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from pytest_torchmem.baselines.entries import Entry, EntryKey, FirstCall, LayerEntry
 from pytest_torchmem.baselines.file_format import BaselineFile, dumps, loads
 from pytest_torchmem.errors import BaselineError
-from tests.checks.samples import entry, key
+from tests.checks.samples import entry, key, layer
 
 # Users have files like these in their repositories. They must never be edited or regenerated.
 TEXT = (Path(__file__).parent / "format_1.json").read_text(encoding="utf-8")
 TEXT_2 = (Path(__file__).parent / "format_2.json").read_text(encoding="utf-8")
+TEXT_3 = (Path(__file__).parent / "format_3.json").read_text(encoding="utf-8")
 
 
 def test_a_file_of_version_1_opens_whole():
@@ -49,10 +52,85 @@ def test_a_file_of_version_2_opens_whole():
     }
 
 
+def test_a_file_of_version_3_opens_whole():
+    fc = LayerEntry("Linear", {"in_features": 8}, {"calls": 1, "peak": 10} | flops(3, 6))
+    block = LayerEntry("Block", {}, {"calls": 1, "peak": 5 + 2 * 10} | flops(2 * 3, 2 * 6))
+    layers = {f"blocks.{n}.{name}": fc for n in (0, 1, 3) for name in ("down", "up")}
+    layers |= {f"blocks.{n}": block for n in (0, 1, 3)}
+    layers |= {"blocks": LayerEntry("ModuleList", {}, {"peak": 3 * 25} | flops(3 * 6, 3 * 12))}
+    layers |= {"{odd}": LayerEntry("Identity", {}, {})}
+    layers |= {"": LayerEntry("Net", {}, {"calls": 1, "peak": 75 - 10} | flops(18, 36))}
+    layers |= {"Teacher": LayerEntry("Teacher", {}, {"peak": 100})}
+    assert loads(TEXT_3).entries == {
+        key("test_merged"): Entry({"peak": 1}, {}, {}, lines={}, conflict=True),
+        key("test_step"): Entry(
+            {"flops": 54, "peak": 65 + 100},
+            layers,
+            {"torchmem revision": "2"},
+            degrees={"peak": 2},
+            setup={"input x": "float32[2, 8]"},
+            lines={"aten::linear: x = self.up(x)": {"flops": 54, "peak": 60}},
+        ),
+    }
+
+
+def flops(forward, backward):
+    return {"flops": forward + backward, "flops_forward": forward, "flops_backward": backward}
+
+
+def test_it_is_written_back_the_same_in_any_order():
+    entries, test_file = loads(TEXT_3)
+    reordered = {
+        key: one._replace(layers=dict(reversed(one.layers.items())))
+        for key, one in reversed(entries.items())
+    }
+    assert dumps(BaselineFile(reordered, test_file)) == TEXT_3
+
+
 @pytest.mark.parametrize("text", [TEXT, TEXT_2], ids=["1", "2"])
-def test_it_is_written_back_the_same_in_any_order(text):
-    entries, test_file = loads(text)
-    assert dumps(BaselineFile(dict(reversed(entries.items())), test_file)) == text
+def test_an_older_file_loses_nothing_when_it_is_rewritten(text):
+    assert loads(dumps(loads(text))) == loads(text)
+
+
+PARTS = st.sampled_from(["0", "1", "2", "007", "fc", "Net", "1-2", "{0-1}", "\\", "a,b", "", "é"])
+AMOUNTS = st.dictionaries(
+    st.sampled_from(["calls", "peak", "flops", "flops_forward"]), st.sampled_from([-1, 1, 2])
+)
+LAYERS = st.builds(LayerEntry, st.just("Net"), st.sampled_from([{}, {"p": 1}]), AMOUNTS)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.dictionaries(st.lists(PARTS, max_size=3).map(".".join), LAYERS, max_size=25))
+def test_any_layers_survive(layers):
+    contents = BaselineFile({key(): entry(layers)})
+    assert loads(dumps(contents)) == contents
+
+
+def test_more_layers_of_the_same_kind_take_no_more_lines():
+    def text(count):
+        layers = {f"layers.{n}.{name}": layer(peak=8) for n in range(count) for name in "qkv"}
+        return dumps(BaselineFile({key(): entry(layers)}))
+
+    assert text(80) == text(20).replace("{0-19}", "{0-79}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('{0-1,3}"', '{1-0}"', "'{1-0}' is not a list of names and ranges"),
+        ('{0-1,3}"', '{0-1"', "'{0-1' is not a list of names and ranges"),
+        ('{0-1,3}"', '{0-1,1}"', "has the layer 'blocks.1' twice"),
+        ('{0-1,3}"', '{0-999999999}.{0-999999999}"', "over 2,000,000 layers"),
+        ('"by_layer"', '"layers": {}, "by_layer"', "has both layers and by_layer"),
+        ('"peak": 60', '"weights": 60', "unknown key 'weights'"),
+        ('"peak": 2\n', '"peak": "2"\n', "degrees > peak should be a whole number"),
+        ('"float32[2, 8]"', "[2, 8]", "input x should be a text"),
+        ('"conflict": true', '"conflict": 1', "conflict should be true or false"),
+    ],
+)
+def test_damage_to_what_version_3_adds(old, new, message):
+    with pytest.raises(BaselineError, match=re.escape(message)):
+        loads(TEXT_3.replace(old, new))
 
 
 @pytest.mark.parametrize(
@@ -86,10 +164,10 @@ PEAK = "test_unmarked > step > cuda > peak should be"
         (TEXT, "[1]", "the file should be an object, but is a list"),
         (
             '_version": 1',
-            '_version": 3, "new": 1',
-            "version 3, and this release reads up to 2. Upg",
+            '_version": 4, "new": 1',
+            "version 4, and this release reads up to 3. Upg",
         ),
-        ('_version": 1', '_version": "1"', 'format_version should be 1 or 2, but is "1"'),
+        ('_version": 1', '_version": "1"', 'format_version should be 1, 2 or 3, but is "1"'),
         ("1024", '"1 KiB"', f'{PEAK} a whole number, 0 or more, but is "1 KiB"'),
         ("1024", "-1", f"{PEAK} a whole number"),
         ("1024", "NaN", f"{PEAK} a whole number"),

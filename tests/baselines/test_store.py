@@ -129,7 +129,7 @@ def test_other_large_json_is_refused_by_name_without_being_loaded(tmp_path, head
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_large_file_opens_however_it_was_saved(tmp_path, encoding):
-    layers = {f"blocks.{n}": layer(settings={"stride": [2, 2]}, peak=n) for n in range(20_000)}
+    layers = {f"blocks.{n}": layer(settings={"stride": [2, 2]}, peak=n) for n in range(1, 20_000)}
     entries = {key('test["é\\]'): entry(layers)}
     BaselineStore(tmp_path).apply("a.json", entries, set(), "a.py")
     path = tmp_path / "a.json"

@@ -81,7 +81,7 @@ def test_a_plain_update_keeps_the_range_in_proportion_and_more_runs_replace_it(p
     assert ranges() == {"peak": [980 * 1024, 1040 * 1024]}
     drawn("1010 " * 13, "--torchmem-update", "--torchmem-repeat=13")
     assert ranges() is None
-    assert b'"format_version": 1' in project.files()["test_net.json"]
+    assert "runs" not in project.tests()["test_a"]["step"]["cpu"]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from pytest_torchmem.reports.contents import Report
 
 
 def blank(kind, **known):
-    return kind(**{field.name: None for field in dataclasses.fields(kind)} | known)
+    return kind(
+        **{field.name: None for field in dataclasses.fields(kind) if not field.kw_only} | known
+    )
 
 
 def layer(class_name, peak):
@@ -35,7 +37,6 @@ def measurement(kib, *, layers=("fc",), device="cpu", notes=(), name="step", fil
         notes=tuple(Note(text, "sample") for text in notes),
         layers={"": layer("Net", peak)} | {n: layer("Linear", size) for n in layers},
         sources={"peak": [Source(size, 1, f"op{i}", n, filename, 1) for i, n in enumerate(layers)]},
-        _depends_on={},
         _timeline=(
             TimelinePoint(0, "forward", (0,) * 7),
             TimelinePoint(peak, "backward", (0, 0, 0, 0, 0, peak, 0)),
