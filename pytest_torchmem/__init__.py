@@ -19,10 +19,12 @@ _MODULES = {
     "LineProfile": "profilers.lines.profile",
     "Measurement": "measurement",
     "MeasurementError": "errors",
+    "Scaling": "profilers.scaling",
     "Source": "measurement",
     "TorchmemFixture": "plugin.fixture",
     "capture_activations": "profilers.activations.capture",
     "measure": "profilers.measure",
+    "measure_scaling": "profilers.scaling",
     "measure_steps": "profilers.measure",
     "profile_graph": "profilers.graph.profile",
     "profile_layers": "profilers.layers.profile",
@@ -54,6 +56,8 @@ if TYPE_CHECKING:
     from pytest_torchmem.profilers.measure import measure as measure
     from pytest_torchmem.profilers.measure import measure_steps as measure_steps
     from pytest_torchmem.profilers.register_flops import register_flops as register_flops
+    from pytest_torchmem.profilers.scaling import Scaling as Scaling
+    from pytest_torchmem.profilers.scaling import measure_scaling as measure_scaling
     from pytest_torchmem.profilers.simulate import DoesNotFit as DoesNotFit
     from pytest_torchmem.profilers.simulate import simulate as simulate
     from pytest_torchmem.virtual_gpu.activation import use_virtual_gpu as use_virtual_gpu

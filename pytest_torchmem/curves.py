@@ -1,6 +1,17 @@
 """How a figure grows with a size n, as plain values that baselines and reports can keep."""
 
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
+
+FEWEST_SIZES = 3
+"""Two give a line, and the third checks it."""
+_NO_CURVE = {
+    "leak": "only measure_steps gives it",
+    "workspace": "each kernel chooses its own, by the size and the machine",
+    "reserved": "CUDA's allocator rounds and reuses blocks, which follows no polynomial",
+    "rss": "it differs from run to run",
+    "gpu_process": "it differs from run to run",
+}
 
 
 class Polynomial(NamedTuple):
@@ -41,4 +52,25 @@ class Curve(NamedTuple):
     """The highest degree first, and of those the fastest to grow."""
 
     def at(self, n: int) -> int:
-        return max(0, *(one.at(n) for one in self.polynomials))
+        """At a size that was measured, what was measured."""
+        return dict(self.measured).get(n, max(0, *(one.at(n) for one in self.polynomials)))
+
+
+def why_no_curve(figure: str) -> str | None:
+    """For a figure that ``measure_scaling`` never predicts."""
+    if figure not in _NO_CURVE:
+        return None
+    instead = "" if figure == "leak" else " Predict peak, or measure at the size that matters."
+    return f"measure_scaling cannot predict {figure}: {_NO_CURVE[figure]}.{instead}"
+
+
+def parse_size(value: Any, label: str) -> int:
+    """Takes any kind of integer, such as numpy's, but not a bool."""
+    problem = f"{label} must be a whole number, 1 or more, not {value!r}."
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(problem) from None
+    if size < 1 or isinstance(value, bool):
+        raise ValueError(problem)
+    return size

@@ -158,6 +158,12 @@ OLDER_RELEASE = _declare(
     "If it also moves without your change, we are the cause: accept it with --torchmem-update.",
 )
 
+# measure_scaling
+
+ESTIMATED_GROWTH = _declare(
+    "estimated-growth", "Predictions of {figures} are estimates, because {reason}.", "{remedy}"
+)
+
 # CUDA
 
 CUDA_UNVERIFIED = _declare(

@@ -22,6 +22,7 @@ FUNCTIONS = {
         "(model, *, include=None, exclude=None, max_layers=None, stop_after_first_step=False)"
     ),
     "measure": "(*tracked, name=None, flops=True)",
+    "measure_scaling": "(step, *tracked, sizes, name=None)",
     "measure_steps": "(step, *tracked, name=None, warmup=1, steps=3, flops=True)",
     "profile_graph": "(model, *args, kwargs=None, name=None)",
     "profile_layers": "(model, *, paths=None, enabled=True)",
@@ -39,6 +40,9 @@ METHODS = {
     ),
     "LayerProfile.table": "(self, operators=1)",
     "LineProfile.table": "(self, *, sequential=False)",
+    "Scaling.degree": "(self, figure)",
+    "Scaling.is_exact": "(self, figure)",
+    "Scaling.predict": "(self, figure, n)",
     "TorchmemFixture.__init__": "(self, item=None)",
 }
 FLOPS = "flops flops_forward flops_backward flops_optimizer"
@@ -63,6 +67,7 @@ FIELDS = {
         f"leak {FLOPS} communication reserved rss gpu_process headroom layers sources devices "
         "uncounted notes"
     ),
+    "Scaling": "measurements notes",
     "Source": "amount count operator layer filename lineno",
 }
 PROPERTIES = {
@@ -87,7 +92,7 @@ NOTE_CODES = """
     maybe-on-host library-saw-no-gpu unchecked-operator
     cudnn-workspace unmodelled-call virtual-gpu past-out-of-memory need-estimated still-growing
     idle-optimizer cycles-freed nccl-buffers several-processes partly-attributed weights-on-host
-    growing-graph untracked-tensors lazy-import machine-dependent
+    growing-graph untracked-tensors lazy-import machine-dependent estimated-growth
 """
 
 

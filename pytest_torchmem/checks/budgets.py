@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from pytest_torchmem.curves import parse_size, why_no_curve
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import parse_figure, unit_of
 from pytest_torchmem.measurement import Measurement, curves_of, figures_of
@@ -25,8 +26,30 @@ class Budget(NamedTuple):
         curve = curves_of(measurement).get(self.figure)
         return curve.at(self.at) if curve else None
 
+    def is_estimate_in(self, measurement: Measurement) -> bool:
+        curve = curves_of(measurement).get(self.figure)
+        if self.at is None or curve is None:
+            return False
+        return not (curve.is_exact or self.at in dict(curve.measured))
 
-def parse_limits(positional: Sequence[object], keywords: Mapping[str, object]) -> dict[str, int]:
+
+def parse_budgets(
+    positional: Sequence[object], keywords: Mapping[str, object], *, inherited: bool
+) -> list[Budget]:
+    """Those of one marker."""
+    limits = _parse_limits(positional, {k: v for k, v in keywords.items() if k != "at"})
+    at = None
+    if keywords.get("at") is not None:
+        try:
+            at = parse_size(keywords["at"], "at")
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"{error} It is the size n for measure_scaling.") from None
+        if refusal := next(filter(None, map(why_no_curve, limits)), None):
+            raise SettingError(refusal)
+    return [Budget(figure, limit, inherited, at) for figure, limit in limits.items()]
+
+
+def _parse_limits(positional: Sequence[object], keywords: Mapping[str, object]) -> dict[str, int]:
     if len(positional) > 1:
         raise SettingError("only the limit on peak may go unnamed; write the rest as figure=limit.")
     limits = {}

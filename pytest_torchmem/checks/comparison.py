@@ -1,6 +1,7 @@
 """Compares one measurement with its budgets and its baseline."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class Finding(NamedTuple):
     """The size n of a budget that has one. Then ``now`` is a prediction for that size."""
     of_degree: bool = False
     """The two amounts are the figure's degrees in n."""
+    is_estimate: bool = False
+    """``now`` is a prediction that is not exact."""
 
     @property
     def ratio(self) -> float:
@@ -57,9 +60,11 @@ class Finding(NamedTuple):
         return (self.now - self.expected) / self.expected if self.expected else math.inf
 
     @property
-    def order(self) -> tuple[Status, float]:
-        """Sorts the worst first."""
-        return self.status, -abs(self.ratio)
+    def order(self) -> tuple[Status, float, bool]:
+        """Sorts the worst first. A change of degree outgrows any other."""
+        if self.of_degree and self.ratio:
+            return self.status, -math.inf, self.figure != "peak"
+        return self.status, -min(abs(self.ratio), sys.float_info.max), self.of_degree
 
 
 class Comparison(NamedTuple):
@@ -89,7 +94,14 @@ def moved_figures(findings: Sequence[Finding]) -> set[str]:
 
 def check_budgets(budgets: Sequence[Budget], measurement: Measurement) -> list[Finding]:
     return [
-        Finding(Status.OVER_BUDGET, budget.figure, budget.limit, amount, at=budget.at)
+        Finding(
+            Status.OVER_BUDGET,
+            budget.figure,
+            budget.limit,
+            amount,
+            at=budget.at,
+            is_estimate=budget.is_estimate_in(measurement),
+        )
         for budget in budgets
         if (amount := budget.amount_in(measurement) or 0) > budget.limit
     ]
@@ -122,7 +134,24 @@ def compare(
             limit = unit_of(figure).format(high + extra)
             allowed = f"up to {limit}" if varies or extra else str(tolerance)
             findings.append(Finding(Status.REGRESSED, figure, before or 0, after, allowed))
-    return findings or [overall(Status.UNCHANGED, now, baseline)]
+    return [*findings, *_compare_degrees(baseline, now)] or [
+        overall(Status.UNCHANGED, now, baseline)
+    ]
+
+
+def _compare_degrees(baseline: Entry, now: Entry) -> list[Finding]:
+    """No tolerance applies. A figure that only one side has is told of as a whole."""
+    findings = []
+    for figure in IN_BASELINES:
+        before, after = baseline.degrees.get(figure), now.degrees.get(figure)
+        if before == after or figure not in baseline.figures.keys() & now.figures.keys():
+            continue
+        if before is None or after is None:
+            status = Status.NEW if before is None else Status.LOST
+        else:
+            status = Status.REGRESSED if after > before else Status.IMPROVED
+        findings.append(Finding(status, figure, before, after, of_degree=True))
+    return findings
 
 
 def overall(status: Status, now: Entry, baseline: Entry | None = None) -> Finding:
@@ -139,7 +168,7 @@ def worst_first(findings: Sequence[Finding]) -> list[Finding]:
         if not is_flop_part(finding, ranked):
             ordered.append(finding)
         if finding.figure == "flops":
-            ordered += [f for f in ranked if f.status is finding.status and is_flop_part(f, ranked)]
+            ordered += [part for part in ranked if is_flop_part(part, [finding])]
     return ordered
 
 
@@ -148,5 +177,9 @@ def is_flop_part(finding: Finding, findings: Sequence[Finding]) -> bool:
     return (
         finding.figure in FLOP_PARTS
         and finding.status is not Status.OVER_BUDGET
-        and any(other.figure == "flops" and other.status is finding.status for other in findings)
+        and any(
+            other.figure == "flops"
+            and (other.status, other.of_degree) == (finding.status, finding.of_degree)
+            for other in findings
+        )
     )

@@ -81,7 +81,9 @@ def result_of(
 ) -> MeasurementResult:
     first, entry = comparison.findings[0], comparison.entry
     shares: list[LayerShare] = []
-    if first.figure in PER_LAYER and first.now is not None:
+    # Layers' amounts at the measured size explain neither a degree nor a prediction.
+    is_measured = first.now is not None and first.at is None and not first.of_degree
+    if first.figure in PER_LAYER and is_measured:
         shares = layer_shares(first.figure, comparison.baseline, entry)
         if first.status in (Status.REGRESSED, Status.IMPROVED):
             shares.sort(key=lambda share: -abs(share.change))

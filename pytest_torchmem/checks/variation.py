@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_torchmem.baselines.entries import Entry, FirstCall, entry_of
 from pytest_torchmem.checks.comparison import Comparison
 from pytest_torchmem.checks.first_calls import amounts_by_line, find_first_call, line_of
-from pytest_torchmem.measurement import Measurement
+from pytest_torchmem.measurement import Measurement, curves_of
 from pytest_torchmem.text.tables import short_path
 
 _CACHE = "a cache that the first call fills"
@@ -47,6 +47,10 @@ def merge_runs(runs: Sequence[Measurement | None], *, automatic: bool) -> Merged
     made = [one for one in runs[steady] if one]
     typical = max(made or filter(None, runs), key=lambda one: one.peak)
     entry = entry_of(typical, automatic=automatic)
+    # Figures that vary may give another degree in each run, and the entry must allow them all.
+    curves = [curves_of(one) for one in made or [typical]]
+    degrees = {f: max(one[f].degree for one in curves if f in one) for f in entry.degrees}
+    entry = entry._replace(degrees=degrees)
     if not seen:
         return MergedRuns(entry, typical, None)
 

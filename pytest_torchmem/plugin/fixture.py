@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import pytest
 
@@ -73,6 +73,22 @@ class TorchmemFixture:
             )
         self._measurements.append(measurement)
         return measurement
+
+    def measure_scaling(
+        self,
+        step: Callable[[int], object],
+        *tracked: object,
+        sizes: Iterable[SupportsIndex],
+        name: str | None = None,
+    ) -> api.Scaling:
+        """Find how ``step(n)`` grows with n; see `pytest_torchmem.measure_scaling`."""
+        from pytest_torchmem.profilers.scaling import measure_scaling_with
+
+        __tracebackhide__ = True
+        with self._claiming(name) as name:
+            scaling = measure_scaling_with(self._options(), step, tracked, sizes, name)
+        self._measurements.append(scaling.measurements[max(scaling.measurements)])
+        return scaling
 
     def simulate(
         self, gpu: str | api.Gpu = "cuda", world_size: int = 1

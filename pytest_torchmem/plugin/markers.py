@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_torchmem.checks.budgets import Budget, parse_limits
+from pytest_torchmem.checks.budgets import Budget, parse_budgets
 from pytest_torchmem.checks.tolerances import Tolerances, parse_tolerances
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.figures import FIGURES
@@ -27,14 +27,14 @@ class MarkerSettings(NamedTuple):
 
 def read_markers(item: pytest.Item) -> MarkerSettings:
     """Merges the markers of the test, its class and its module; the closest wins."""
-    budgets: dict[str, Budget] = {}
+    budgets: dict[tuple[str, int | None], Budget] = {}
     tolerances, baseline = [], None
     for node, mark in _closest_first(item):
         try:
             if mark.name == "memory_budget":
                 _check_budget_marker(mark)
-                for figure, limit in parse_limits(mark.args, mark.kwargs).items():
-                    budgets.setdefault(figure, Budget(figure, limit, inherited=node is not item))
+                for budget in parse_budgets(mark.args, mark.kwargs, inherited=node is not item):
+                    budgets.setdefault((budget.figure, budget.at), budget)
             elif mark.name == "torchmem":
                 _check_torchmem_marker(mark)
                 if mark.kwargs.get("tolerance") is not None:
@@ -74,7 +74,7 @@ def _check_torchmem_marker(mark: pytest.Mark) -> None:
     if mark.args:
         raise SettingError(f"it takes only keywords. Did you mean tolerance={mark.args[0]!r}?")
     for name, value in mark.kwargs.items():
-        if name in FIGURES:
+        if name in FIGURES or name == "at":
             raise SettingError(f"it sets no limits. Did you mean memory_budget({name}={value!r})?")
         if name not in _SETTINGS:
             raise SettingError(f"there is no setting named {name!r}. {suggest(name, _SETTINGS)}")

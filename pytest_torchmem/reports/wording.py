@@ -45,18 +45,28 @@ def labels_by_note(labelled: Iterable[tuple[str, Iterable[Note]]]) -> dict[str, 
 
 
 def cells_of(finding: Finding) -> list[str]:
-    unit = unit_of(finding.figure)
-    expected, now = ("-" if n is None else unit.format(n) for n in (finding.expected, finding.now))
+    show = "n^{}".format if finding.of_degree else unit_of(finding.figure).format
+    expected, now = ("-" if n is None else show(n) for n in (finding.expected, finding.now))
+    if finding.is_estimate:
+        now = f"~{now}"
     if finding.status is Status.OVER_BUDGET:
         expected = f"max {expected}"
     change = _INSTEAD_OF_CHANGE.get(finding.status) or change_text(finding)
-    return [finding.figure, expected, now, change]
+    return [subject_of(finding), expected, now, change]
+
+
+def subject_of(finding: Finding) -> str:
+    if finding.of_degree:
+        return f"{finding.figure} degree"
+    return finding.figure if finding.at is None else f"{finding.figure} at n={finding.at:,}"
 
 
 def change_text(finding: Finding) -> str:
     """A percentage where that says something, otherwise the amount."""
     if finding.expected is None or finding.now is None:
         return ""
+    if finding.of_degree:
+        return f"{finding.now - finding.expected:+}"
     ratio = finding.ratio
     if not ratio:
         return "0%"

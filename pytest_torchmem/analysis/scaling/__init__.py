@@ -1,0 +1,1 @@
+"""From the steps at a few sizes n to each figure as a function of n."""

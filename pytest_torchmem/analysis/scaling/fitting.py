@@ -1,0 +1,180 @@
+"""Makes each figure's `Curve`, and the notes on those that are estimates."""
+
+import linecache
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
+
+from pytest_torchmem import notes
+from pytest_torchmem.analysis.scaling.polynomials import (
+    Terms,
+    as_polynomial,
+    degree_of,
+    sum_of,
+    upper_envelope,
+    value_at,
+)
+from pytest_torchmem.analysis.scaling.replay import FittedFigure, FittedPart, replay
+from pytest_torchmem.analysis.scaling.samples import FigureSample, Part, SizeSample
+from pytest_torchmem.analysis.scaling.series import Certainty
+from pytest_torchmem.analysis.scaling.sites import first_difference, fit_by_site
+from pytest_torchmem.curves import FEWEST_SIZES, Curve, GrowingLine
+from pytest_torchmem.figures import parts_of
+from pytest_torchmem.measurement import figures_of
+from pytest_torchmem.notes import Note
+from pytest_torchmem.text.tables import short_path
+
+_LINES_KEPT = 10
+
+
+class _Reason(NamedTuple):
+    """Why a curve is an estimate."""
+
+    text: str
+    remedy: str
+    where: str = ""
+
+
+_MEASURE_NEARER = "Measure nearer to the size that matters."
+_OTHER_OPERATORS = _Reason(
+    "the sizes run different operators{}, as with a loop over n, a branch or another kernel",
+    _MEASURE_NEARER,
+)
+_VARIES = _Reason("calls with the same n differ", "Seed what is random inside the step.")
+_GROWS = _Reason("some state grows with every call", "Reset that state inside the step.")
+_BY_CERTAINTY = {
+    Certainty.UNCHECKED: _Reason(
+        "there are too few sizes to check the degree{}", "Degree d needs d + 2 sizes."
+    ),
+    Certainty.ROUNDED: _Reason(
+        "a size is rounded{}, as by a stride, pooling or padding to blocks",
+        "Use sizes that are multiples of the stride or the block.",
+    ),
+    Certainty.SHRINKING: _Reason("a size falls as n grows{}", _MEASURE_NEARER),
+    Certainty.IRREGULAR: _Reason(
+        "a size follows no polynomial that these sizes can check{}",
+        "Add sizes, and make them multiples of any stride or block.",
+    ),
+}
+
+
+def curves_from(samples: Sequence[SizeSample]) -> tuple[dict[str, Curve], list[Note]]:
+    """For the device of the largest size, which is the last."""
+    largest = samples[-1].measurement
+    fitted: dict[str, FittedFigure] = {}
+    reasons: dict[str, _Reason] = {}
+    for figure in figures_of(largest, samples[-1].figures[largest.device]):
+        each = [
+            one.figures.get(largest.device, {}).get(figure, FigureSample(one.n, 0, []))
+            for one in samples
+        ]
+        fitted[figure], why = _fit(each)
+        if why:
+            reasons[figure] = why
+    added = [figure for figure in parts_of("total") if figure in fitted]
+    envelope = upper_envelope(map(sum_of, product(*(fitted[one].envelope for one in added))))
+    fitted["total"] = FittedFigure(envelope, [part for one in added for part in fitted[one].parts])
+    if why := next((reasons[figure] for figure in added if figure in reasons), None):
+        reasons["total"] = why
+    on_device = [(one.n, one.measurement.devices.get(largest.device)) for one in samples]
+    curves = {
+        figure: Curve(
+            tuple((n, getattr(one, figure, 0) or 0) for n, one in on_device),
+            max(map(degree_of, fitted[figure].envelope)),
+            tuple(map(as_polynomial, fitted[figure].envelope)),
+            figure not in reasons,
+            _growing_lines(fitted[figure].parts),
+        )
+        for figure in figures_of(largest)
+        if figure in fitted
+    }
+    return curves, _notes_on({figure: reasons[figure] for figure in curves if figure in reasons})
+
+
+def _fit(samples: Sequence[FigureSample]) -> tuple[FittedFigure, _Reason | None]:
+    varies, grows = any(one.varies for one in samples), any(one.grows for one in samples)
+    # With a dimension of 1, a view needs no copy, and one less is no tensor at all.
+    usual = samples[1:] if samples[0].n == 1 and len(samples) > FEWEST_SIZES else samples
+    if not (varies or grows):
+        for start in range(len(samples) - FEWEST_SIZES + 1):
+            found = replay(samples[start:])
+            # The smaller sizes may lack an empty tensor, but must have the figures that follow.
+            if found and not _reason_in(found) and _goes_through(found.envelope, usual):
+                return found, None
+    found = None if varies else replay(usual)
+    if found is None:
+        found = fit_by_site(usual)
+        why = _OTHER_OPERATORS._replace(where=_where(first_difference(usual)))
+    else:
+        why = _reason_in(found) or _OTHER_OPERATORS
+    # An estimate starts from what was measured at the largest size.
+    n, amount = samples[-1].n, samples[-1].amount
+    missing = amount - max(value_at(terms, n) for terms in found.envelope)
+    found = found._replace(envelope=[sum_of([terms, (missing,)]) for terms in found.envelope])
+    return found, _VARIES if varies else _GROWS if grows else why
+
+
+def _goes_through(envelope: Sequence[Terms], samples: Sequence[FigureSample]) -> bool:
+    return all(max(value_at(terms, one.n) for terms in envelope) == one.amount for one in samples)
+
+
+def _reason_in(found: FittedFigure) -> _Reason | None:
+    worst = max(found.parts, key=lambda one: (one.fit.certainty, one.part.amount), default=None)
+    if worst is None or worst.fit.certainty is Certainty.EXACT:
+        return None
+    return _BY_CERTAINTY[worst.fit.certainty]._replace(where=_where(worst.part))
+
+
+def _where(part: Part | None) -> str:
+    if part is None:
+        return ""
+    line = f" at {short_path(part.line.filename)}:{part.line.lineno}" if part.line else ""
+    return f" ({part.slot.site.operator.strip('()')}{line})"
+
+
+def _notes_on(reasons: dict[str, _Reason]) -> list[Note]:
+    """One for each reason."""
+    figures = defaultdict(list)
+    for figure, why in reasons.items():
+        figures[why.text].append(figure)
+    found = []
+    for reason, names in figures.items():
+        _, remedy, where = reasons["peak" if "peak" in names else names[0]]
+        listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        reason = reason.format(where)
+        found.append(notes.ESTIMATED_GROWTH.format(figures=listed, reason=reason, remedy=remedy))
+    return found
+
+
+def _growing_lines(fitted: Sequence[FittedPart]) -> tuple[GrowingLine, ...]:
+    """Each operator, line and layer that grows, by the most that it holds at once."""
+    groups = defaultdict(list)
+    for one in fitted:
+        if degree_of(one.fit.terms):
+            groups[one.part.slot.site.operator, one.part.slot.layer, one.part.line].append(one)
+    ranked = []
+    for (operator, layer, line), members in groups.items():
+        degree = max(degree_of(one.fit.terms) for one in members)
+        highest = [one for one in members if degree_of(one.fit.terms) == degree]
+        alive = _fullest([one.part for one in highest])
+        rate = sum(highest[index].fit.terms[-1] for index in alive)
+        amount = sum(highest[index].part.amount for index in alive)
+        filename, lineno = line or (None, None)
+        text = linecache.getline(*line).strip() if line else ""
+        ranked.append((rate, GrowingLine(degree, amount, operator, layer, filename, lineno, text)))
+    ranked.sort(key=lambda one: (-one[1].degree, -one[0]))
+    return tuple(line for _, line in ranked[:_LINES_KEPT])
+
+
+def _fullest(parts: Sequence[Part]) -> list[int]:
+    """The positions of those that are alive when they add up to the most."""
+    changes: dict[int, int] = defaultdict(int)
+    for slot, amount, _ in parts:
+        changes[slot.start] += amount
+        changes[slot.end] -= amount
+    total, totals = 0, {}
+    for moment in sorted(changes):
+        totals[moment] = total = total + changes[moment]
+    moment = max(totals, key=totals.__getitem__)
+    return [index for index, one in enumerate(parts) if one.slot.start <= moment < one.slot.end]

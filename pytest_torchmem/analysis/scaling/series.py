@@ -1,0 +1,174 @@
+"""Finds how one amount, such as the size of one allocation, depends on n."""
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from fractions import Fraction
+from functools import lru_cache
+from itertools import pairwise
+from statistics import correlation, linear_regression
+from typing import NamedTuple, TypeAlias
+
+from pytest_torchmem.analysis.scaling.polynomials import (
+    Terms,
+    interpolate,
+    shifted,
+    terms_of,
+    times,
+    value_at,
+)
+
+Series: TypeAlias = tuple[int, ...]
+"""One number for each size, smallest size first."""
+
+_HIGHEST_DEGREE = 6
+_STRIDES = (*range(1, 65), 128, 256, 512, 1024)
+_MOST_STRIDES_OF_PADDING = 8
+# A slope of 1.5 is more often a linear amount with noise, or n log n, than a quadratic one.
+_ROUNDS_UP_FROM = 0.6
+_CLOSE_CORRELATION = 0.9999
+_PRECISION = 2**40
+
+
+class Certainty(IntEnum):
+    """How well a polynomial is known, best first."""
+
+    EXACT = 0
+    UNCHECKED = 1
+    """It goes through every point, but there is no size to spare as a check."""
+    ROUNDED = 2
+    SHRINKING = 3
+    IRREGULAR = 4
+
+
+class Fit(NamedTuple):
+    terms: Terms
+    certainty: Certainty
+
+
+@lru_cache(maxsize=4096)
+def exact_fit(sizes: Series, amounts: Series) -> Terms | None:
+    """The polynomial through all the points, if one point is left over to check it."""
+    terms = interpolate(sizes, amounts)
+    return terms if len(terms) < len(sizes) and _could_be_a_size(terms, sizes[0]) else None
+
+
+def _could_be_a_size(terms: Terms, smallest: int) -> bool:
+    """Sums of products of growing dimensions have no negative derivative. A staircase may."""
+    return all(one >= 0 for one in shifted(terms, smallest))
+
+
+@lru_cache(maxsize=4096)
+def shape_fit(sizes: Series, amounts: Series) -> Fit | None:
+    """Looks for the forms that tensors' sizes have, which take fewer points to recognize."""
+    if (terms := exact_fit(sizes, amounts)) is not None:
+        return Fit(terms, Certainty.EXACT)
+    if all(a >= b for a, b in pairwise(amounts)):
+        # Such as the padding up to a fixed length. One that is gone is no part of large n.
+        return Fit(terms_of(amounts[-1:]), Certainty.SHRINKING)
+    for power in range(_HIGHEST_DEGREE, 0, -1):
+        terms = interpolate(sizes, _divided(sizes, amounts, power))
+        if len(terms) < len(sizes) and _could_be_a_size(terms, sizes[0]):
+            return Fit(times(terms, 1, power), Certainty.UNCHECKED)
+    if len(sizes) > 2 and min(amounts) > 0:
+        return min(_rounded_fits(sizes, amounts), default=(None, None))[1]
+    return None
+
+
+def _divided(sizes: Series, amounts: Series, power: int) -> list[Fraction]:
+    return [Fraction(amount, n**power) for n, amount in zip(sizes, amounts, strict=True)]
+
+
+def _rounded_fits(sizes: Series, amounts: Series) -> Iterator[tuple[tuple[float, ...], Fit]]:
+    """Each way to write it as ``factor * n**power * ((n + offset) // stride) ** dimensions``.
+
+    That is what strides, pooling and padding to blocks give. Each comes with its rank, by which
+    the usual strides and offsets are the first.
+    """
+    for power in (0, 1, 2):
+        rest = _divided(sizes, amounts, power)
+        if rest[0] == rest[-1] or any(a > b for a, b in pairwise(rest)):
+            continue
+        unit = Fraction(
+            math.gcd(*(one.numerator for one in rest)), math.lcm(*(one.denominator for one in rest))
+        )
+        for dimensions in (1, 2, 3, 4):
+            roots = [round(float(one / unit) ** (1 / dimensions)) for one in rest]
+            if [root**dimensions * unit for root in roots] != rest:
+                continue
+            for stride, offset, multiple in _strides_for(sizes, roots):
+                # Right where n is a multiple of the stride, as large sizes tend to be.
+                highest = times((unit / (multiple * stride) ** dimensions,), 1, dimensions)
+                terms = terms_of(shifted(highest, offset // stride * stride))
+                padding = max(offset - stride + 1, -offset, 0) / stride
+                rank = (stride > 1, padding > 0, -dimensions, stride.bit_count() > 1, padding)
+                certainty = Certainty.UNCHECKED if stride == 1 else Certainty.ROUNDED
+                yield (*rank, power, -stride), Fit(times(terms, 1, power), certainty)
+
+
+def _strides_for(sizes: Series, roots: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each stride, offset and multiple for which ``(n + offset) // stride == multiple * root``."""
+    for stride in _STRIDES:
+        least = (sizes[-1] - sizes[0]) // (stride * (roots[-1] - roots[0]))
+        for multiple in (max(least, 1), least + 1):
+            lowest = [stride * multiple * root - n for n, root in zip(sizes, roots, strict=True)]
+            low, high = max(lowest), min(lowest) + stride - 1
+            offset = min(max(low, 0), high)
+            if low <= high and abs(offset) <= _MOST_STRIDES_OF_PADDING * stride:
+                yield stride, offset, multiple
+
+
+@lru_cache(maxsize=4096)
+def estimate(sizes: Series, amounts: Series, *, is_noisy: bool) -> Terms:
+    """A polynomial through the last point, for amounts that follow none.
+
+    ``is_noisy`` ones differ from call to call, so that only their overall slope means anything.
+    """
+    points = [(n, amount) for n, amount in zip(sizes, amounts, strict=True) if amount > 0]
+    if not points or not (amounts[-1] or is_noisy):
+        return ()
+    largest, last = points[-1]
+    if not is_noisy:
+        # A branch may have set the smaller sizes apart.
+        for start in range(len(points) - 1):
+            fit = shape_fit(*zip(*points[start:], strict=True))
+            if fit and fit.certainty <= Certainty.UNCHECKED and len(fit.terms) > 1:
+                return fit.terms
+        if terms := _power_and_constant(points):
+            return terms
+    degree = _degree_by_slope(points)
+    is_rising = amounts[0] < last and all(a <= b for a, b in pairwise(amounts))
+    if len(points) == 1 or (is_rising and not is_noisy and points[0][1] < last):
+        degree = max(degree, 1)
+    return rounded(times((Fraction(last, largest**degree),), 1, degree))
+
+
+def _degree_by_slope(points: Sequence[tuple[int, int]]) -> int:
+    """The slope of log amount over log n. Small sizes weigh less, as they have the most noise."""
+    logs = [(n, math.log(n), math.log(amount)) for n, amount in points]
+    middle = sum(n * x for n, x, _ in logs) / sum(n for n, _, _ in logs)
+    if len(points) < 2:
+        return 0
+    spread = sum(n * (x - middle) ** 2 for n, x, _ in logs)
+    slope = sum(n * (x - middle) * y for n, x, y in logs) / spread
+    return min(max(math.floor(slope + 1 - _ROUNDS_UP_FROM), 0), _HIGHEST_DEGREE)
+
+
+def _power_and_constant(points: Sequence[tuple[int, int]]) -> Terms:
+    """``a * n**degree + b``, if that is very close. A large b would flatten the slope of logs."""
+    amounts = [float(amount) for _, amount in points]
+    if len(points) < 4 or len(set(amounts)) == 1:
+        return ()
+    powers = {d: [float(n**d) for n, _ in points] for d in range(1, _HIGHEST_DEGREE + 1)}
+    degree = max(powers, key=lambda d: correlation(powers[d], amounts))
+    if correlation(powers[degree], amounts) < _CLOSE_CORRELATION:
+        return ()
+    factor = linear_regression(powers[degree], amounts).slope
+    highest = rounded(times((Fraction(factor),), 1, degree))
+    largest, last = points[-1]
+    return (last - value_at(highest, largest), *highest[1:])
+
+
+def rounded(terms: Terms) -> Terms:
+    """With a common denominator, so that a sum of many estimates stays short."""
+    return terms_of(Fraction(math.ceil(one * _PRECISION), _PRECISION) for one in terms)
