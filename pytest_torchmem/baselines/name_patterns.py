@@ -5,10 +5,12 @@ A part in braces lists names and ranges. A part that starts with a backslash is 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, product
+from collections.abc import Iterable, Sequence
+from itertools import product
 from math import prod
 from typing import TypeAlias
+
+from pytest_torchmem.text.layer_names import ranges_of
 
 _WORD = re.compile(r"\w+")
 _INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
@@ -47,12 +49,6 @@ def _part_for(choices: frozenset[str]) -> str:
     indices = [int(part) for part in choices if _INDEX.fullmatch(part)]
     words = sorted(part for part in choices if not _INDEX.fullmatch(part))
     return "{" + ",".join([*ranges_of(indices), *words]) + "}"
-
-
-def ranges_of(indices: Iterable[int]) -> Iterator[str]:
-    for _, run in groupby(enumerate(sorted(indices)), lambda pair: pair[1] - pair[0]):
-        first, *rest = (index for _, index in run)
-        yield f"{first}-{rest[-1]}" if rest else str(first)
 
 
 def count_names(pattern: str) -> int:

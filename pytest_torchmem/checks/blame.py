@@ -1,17 +1,14 @@
 """Which layers, and which lines in them, are behind a figure or a change in it."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from pytest_torchmem.baselines.entries import Entry, LayerEntry
+from pytest_torchmem.baselines.entries import POSITION_SETTING, Entry, LayerEntry
 from pytest_torchmem.baselines.layer_parents import other_models, parent_of
 from pytest_torchmem.measurement import Source, across_layers
+from pytest_torchmem.text.layer_names import one_name_for, repeated
 from pytest_torchmem.text.tables import layer_label
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^. ])")
-"""A part of a layer's name that is its place in a list."""
 
 
 class LayerShare(NamedTuple):
@@ -60,30 +57,14 @@ def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerS
 
 def folded(shares: Sequence[LayerShare]) -> list[LayerShare]:
     """Sums repeated layers into one share, such as ``layers.0-31.mlp``. Most grown first."""
-    alike: dict[tuple[str, ...], list[LayerShare]] = defaultdict(list)
-    for share in shares:
-        alike[tuple(_INDEX.split(share.label))].append(share)
-    return sorted(map(_sum_of, alike.values()), key=lambda share: -share.change)
+    groups = repeated(shares, lambda share: share.label, lambda share: abs(share.change))
+    return sorted(map(_sum_of, groups), key=lambda share: -share.change)
 
 
 def _sum_of(alike: Sequence[LayerShare]) -> LayerShare:
-    indices = zip(*(map(int, _INDEX.findall(share.label)) for share in alike), strict=True)
-    ranges = [_range_of(set(one)) for one in indices]
-
-    def with_ranges(name: str) -> str:
-        remaining = iter(ranges)
-        return _INDEX.sub(lambda _: next(remaining), name)
-
-    layer, label, _, _ = alike[0]
+    layer = alike[0].layer and one_name_for([one.layer or "" for one in alike])
     baseline, now = sum(one.baseline for one in alike), sum(one.now for one in alike)
-    return LayerShare(layer and with_ranges(layer), with_ranges(label), baseline, now)
-
-
-def _range_of(indices: set[int]) -> str:
-    first, last = min(indices), max(indices)
-    if first == last:
-        return str(first)
-    return f"{first}-{last}" if len(indices) == last - first + 1 else "*"
+    return LayerShare(layer, one_name_for([one.label for one in alike]), baseline, now)
 
 
 def _own_amounts(figure: str, entry: Entry | None, models: Collection[str]) -> Counter[str | None]:
@@ -101,30 +82,32 @@ def _own_amounts(figure: str, entry: Entry | None, models: Collection[str]) -> C
 def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
     changed = {}
     for name, row in now.layers.items():
-        if (old := baseline.layers.get(name)) and (differences := _differences(old, row)):
-            changed[name] = f"{layer_label(name, row.class_name)}: {', '.join(differences)}"
-    return LayerEdits(_only_in(now, baseline), _only_in(baseline, now), changed)
+        if (old := baseline.layers.get(name)) and (found := differences(old, row)):
+            texts = (f"was {a}" if key == "class" else f"{key} {a} -> {b}" for key, a, b in found)
+            changed[name] = f"{layer_label(name, row.class_name)}: {', '.join(texts)}"
+    added, removed = (
+        [layer_label(name, entry.layers[name].class_name) for name in only_in(entry, other)]
+        for entry, other in ((now, baseline), (baseline, now))
+    )
+    return LayerEdits(added, removed, changed)
 
 
-def _differences(old: LayerEntry, new: LayerEntry) -> list[str]:
+def differences(old: LayerEntry, new: LayerEntry) -> list[tuple[str, str, str]]:
+    """Each is ``class``, ``calls`` or a setting, with what it was and what it is."""
     if old.class_name != new.class_name:
-        return [f"was {old.class_name}"]
+        return [("class", old.class_name, new.class_name)]
     before, after = ({**row.settings, "calls": row.amounts.get("calls", 0)} for row in (old, new))
     return [
-        f"{key} {before.get(key, 'none')} -> {after.get(key, 'none')}"
+        (key, str(before.get(key, "none")), str(after.get(key, "none")))
         for key in sorted(before | after)
-        if before.get(key) != after.get(key)
+        if before.get(key) != after.get(key) and not POSITION_SETTING.fullmatch(key)
     ]
 
 
-def _only_in(entry: Entry, other: Entry) -> list[str]:
+def only_in(entry: Entry, other: Entry) -> list[str]:
     """Outermost only: a new block brings its children with it."""
     names, models = entry.layers.keys() - other.layers.keys(), other_models(entry)
-    return [
-        layer_label(name, row.class_name)
-        for name, row in entry.layers.items()
-        if name in names and parent_of(name, models) not in names
-    ]
+    return [name for name in entry.layers if name in names and parent_of(name, models) not in names]
 
 
 def sources_behind(
@@ -134,7 +117,7 @@ def sources_behind(
     growth = {share.layer: share.change for share in grown}
     suspects = [source for source in sources if source.layer in growth]
     suspects = suspects or [source for source in sources if source.layer in edited] or [*sources]
-    # A baseline has no lines. But a source as large as its layer's growth is very likely new.
+    # With no lines to compare, a source as large as its layer's growth is very likely new.
     explained: Counter[tuple[object, ...]] = Counter()
     for source in suspects:
         if abs(growth.get(source.layer, 0) - source.amount) * 100 <= source.amount:

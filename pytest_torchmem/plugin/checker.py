@@ -12,11 +12,12 @@ from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.checks import comparison, first_calls, variation
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status
 from pytest_torchmem.checks.environments import environment_notes
+from pytest_torchmem.checks.explanation import KEPT, keeps_too_much
 from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
 from pytest_torchmem.checks.results import ItemResult, result_of
 from pytest_torchmem.errors import BaselineError
-from pytest_torchmem.measurement import Measurement
+from pytest_torchmem.measurement import Measurement, figures_of
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
 from pytest_torchmem.notes import OLDER_RELEASE, OTHER_ENVIRONMENT, Note
 from pytest_torchmem.plugin.markers import MarkerSettings
@@ -69,6 +70,17 @@ class ItemChecker:
         self._check_notes(note for one in measured.of_all_runs for note in one.notes)
         self._check_notes(profile_notes)
 
+    def keeps_too_much(self, measurement: Measurement) -> bool:
+        """Whether it will fail for its leak or what it retains. Asked as soon as it is made."""
+        findings = comparison.check_budgets(self._markers.budgets, measurement)
+        key = EntryKey(self.result.test, measurement.name, entries.device_kind(measurement))
+        baseline = (self._recorded(needed=False) or {}).get(key)
+        if baseline and self._markers.baseline and not self._options.update:
+            now = Entry(figures_of(measurement, KEPT), {}, {})
+            tolerances = self._markers.tolerances + self._options.tolerances
+            findings += comparison.compare(baseline, now, tolerances)
+        return any(map(keeps_too_much, findings))
+
     def _recorded(self, *, needed: bool) -> _Entries | None:
         """The test's entries, or ``None`` if it is not compared."""
         if not self._options.compare:
@@ -92,7 +104,11 @@ class ItemChecker:
             needed = (variation.runs_to_record(one) for one, _ in failed)
             if (count := max(self._options.repeat, *needed)) > 1:
                 flags.append(f"--torchmem-repeat={count}")
-            self.failures.insert(0, failure.describe(failed, command_for(self._item, *flags)))
+            command, verbose = (
+                command_for(self._item, *flags),
+                self._item.config.get_verbosity() > 0,
+            )
+            self.failures.insert(0, failure.describe(failed, command, verbose=verbose))
         for budget in budgets:
             amounts = (budget.amount_in(one) for one in measured.of_all_runs)
             if not budget.inherited and all(amount is None for amount in amounts):
@@ -131,7 +147,9 @@ class ItemChecker:
         ):
             moved = comparison.moved_figures([found for one in each for found in one.findings])
             update = variation.with_known_variation(merged.entry, baseline, moved, len(runs))
-        details = details_of(compared, self._markers.budgets) if options.reports else None
+        details = None
+        if options.reports:
+            details = details_of(compared, self._markers.budgets, advice=options.needs_timelines)
         result = result_of(compared, self.result.file, key, details, update, merged.variation)
         self.result.measurements.append(result)
         return compared

@@ -18,6 +18,7 @@ from pytest_torchmem.plugin.options import OPTIONS
 if TYPE_CHECKING:
     from torch import nn
 
+    from pytest_torchmem.holder_request import HolderRequest
     from pytest_torchmem.measurement import Measurement, MeasureOptions
     from pytest_torchmem.notes import Note
     from pytest_torchmem.profilers.patterns import Patterns
@@ -26,6 +27,7 @@ _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 _Profile = TypeVar("_Profile", "api.LayerProfile", "api.LineProfile", "api.ActivationCapture")
 
 MEASURE_OPTIONS = pytest.StashKey["MeasureOptions"]()
+HOLDER_REQUEST = pytest.StashKey["HolderRequest"]()
 
 
 class TorchmemFixture:
@@ -50,7 +52,7 @@ class TorchmemFixture:
 
         __tracebackhide__ = True
         with self._claiming(name) as name:
-            block = measure_with(self._options(), tracked, name, flops)
+            block = measure_with(self._options(), tracked, name, flops, self._holders())
         self._unopened.append(name)
         return self._keep(block, name)
 
@@ -69,7 +71,7 @@ class TorchmemFixture:
         __tracebackhide__ = True
         with self._claiming(name) as name:
             measurement = measure_steps_with(
-                self._options(), step, [*tracked], name, warmup, steps, flops
+                self._options(), step, [*tracked], name, warmup, steps, flops, self._holders()
             )
         self._measurements.append(measurement)
         return measurement
@@ -165,6 +167,9 @@ class TorchmemFixture:
         from pytest_torchmem.measurement import MeasureOptions
 
         return (self._item and self._item.stash.get(MEASURE_OPTIONS, None)) or MeasureOptions()
+
+    def _holders(self) -> HolderRequest | None:
+        return self._item.stash.get(HOLDER_REQUEST, None) if self._item else None
 
     @single_use
     def _show(self, block: AbstractContextManager[_Profile]) -> Iterator[_Profile]:

@@ -1,14 +1,17 @@
 """Measures and checks each test where it runs, so that a regression fails the test itself."""
 
+import linecache
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from pytest_torchmem.baselines.entries import environment
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError, MeasurementError, SettingError
+from pytest_torchmem.holder_request import HolderRequest
 from pytest_torchmem.measurement import Measurement, MeasureOptions
 from pytest_torchmem.multiprocess import child_results
 from pytest_torchmem.multiprocess.child_results import ChildResult
@@ -16,7 +19,13 @@ from pytest_torchmem.multiprocess.ranks import launched_rank, rank_in_group, wit
 from pytest_torchmem.multiprocess.serialization import encode
 from pytest_torchmem.plugin.checker import ItemChecker, ItemMeasurements
 from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE
-from pytest_torchmem.plugin.fixture import FIXTURE, MEASURE_OPTIONS, TorchmemFixture, finish_test
+from pytest_torchmem.plugin.fixture import (
+    FIXTURE,
+    HOLDER_REQUEST,
+    MEASURE_OPTIONS,
+    TorchmemFixture,
+    finish_test,
+)
 from pytest_torchmem.plugin.markers import MarkerSettings, read_markers
 from pytest_torchmem.plugin.options import Options
 from pytest_torchmem.plugin.other_roots import refuse_misplaced_files
@@ -42,6 +51,7 @@ class RuntestPlugin:
         self._torchrun: TorchrunPlugin | None = None
 
     def pytest_configure(self, config: pytest.Config) -> None:
+        linecache.checkcache()  # An earlier run in this process may have read other text.
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
         patch.setenv(child_results.ENVIRONMENT_VARIABLE, self._children.address)
@@ -80,8 +90,12 @@ class RuntestPlugin:
         markers, options = item.stash[_MARKERS], item.stash[MEASURE_OPTIONS]
         children: list[ChildResult] = []
         opted_in = markers.present or FIXTURE in item.stash
-        with self._children.collecting(children, options) if opted_in else nullcontext():
-            measured = yield from self._measure(item)
+        item.stash[HOLDER_REQUEST] = self._holder_request(item)
+        try:
+            with self._children.collecting(children, options) if opted_in else nullcontext():
+                measured = yield from self._measure(item)
+        finally:
+            del item.stash[HOLDER_REQUEST]  # It would keep the test's fixtures alive.
         try:
             result, message = self._check(item, measured, children)
         except (BaselineError, MeasurementError) as error:
@@ -110,6 +124,16 @@ class RuntestPlugin:
                 # On the report, it reaches xdist's controller even if the worker crashes later.
                 setattr(report, REPORT_ATTRIBUTE, result)
         return report
+
+    def _holder_request(self, item: pytest.Item) -> HolderRequest:
+        def is_needed(measurement: Measurement) -> bool:
+            if not (measurement.leak or measurement.retained):
+                return False
+            name = with_rank(self._rank or rank_in_group(), measurement.name)
+            checker = ItemChecker(item, item.stash[_MARKERS], self._options, self._store)
+            return checker.keeps_too_much(replace(measurement, name=name))
+
+        return HolderRequest(is_needed, partial(_variables_of, item))
 
     def _measure(self, item: pytest.Item) -> Generator[None, None, ItemMeasurements]:
         """Yields for the test to run."""
@@ -169,3 +193,9 @@ class RuntestPlugin:
         result = checker.result
         has_content = result.measurements or result.unused_entries or result.unmeasured
         return encode(result) if has_content else None, "\n\n".join(checker.failures)
+
+
+def _variables_of(item: pytest.Item) -> dict[str, object]:
+    module = getattr(item, "module", None)
+    own = {**getattr(item, "funcargs", {}), "self": getattr(item, "instance", None)}
+    return {**own, **{k: v for k, v in getattr(module, "__dict__", {}).items() if k not in own}}

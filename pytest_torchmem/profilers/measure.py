@@ -10,8 +10,10 @@ from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.analysis.steps import StepSeries
 from pytest_torchmem.deferred import single_use
+from pytest_torchmem.holder_request import HolderRequest
 from pytest_torchmem.measurement import Measurement, MeasureOptions
 from pytest_torchmem.multiprocess.child_results import parents_options, send_to_parent
+from pytest_torchmem.profilers.holders.search import with_holders
 from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_headroom
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.recording.recorder import Recorder
@@ -48,10 +50,14 @@ def measure_steps(
 
 
 def measure_with(
-    options: MeasureOptions, tracked: Sequence[object], name: str | None, flops: bool
+    options: MeasureOptions,
+    tracked: Sequence[object],
+    name: str | None,
+    flops: bool,
+    holders: HolderRequest | None = None,
 ) -> AbstractContextManager[Measurement]:
     """`measure`, with the plugin's options."""
-    return _block(options, checked_name(name), find_tracked(tracked), flops)
+    return _block(options, checked_name(name), find_tracked(tracked), flops, holders)
 
 
 def measure_steps_with(
@@ -62,6 +68,7 @@ def measure_steps_with(
     warmup: int,
     steps: int,
     flops: bool,
+    holders: HolderRequest | None = None,
 ) -> Measurement:
     """`measure_steps`, with the plugin's options. It empties ``tracked``, to keep nothing alive."""
     __tracebackhide__ = True
@@ -97,6 +104,9 @@ def measure_steps_with(
     steady, unevenness = series.steady_step()
     analysis.feed([*unevenness, *graphs.notes(analysis.position.line_of_node)])
     measurement = with_headroom(analysis.measurement(name, steady))
+    measurement = with_holders(
+        measurement, holders, analysis, steady, recorder.lines_run, step=step
+    )
     raise_if_out_of_memory(measurement)
     send_to_parent(measurement)
     return measurement
@@ -104,7 +114,11 @@ def measure_steps_with(
 
 @single_use
 def _block(
-    options: MeasureOptions, name: str, tracked: list[object], flops: bool
+    options: MeasureOptions,
+    name: str,
+    tracked: list[object],
+    flops: bool,
+    holders: HolderRequest | None,
 ) -> Iterator[Measurement]:
     __tracebackhide__ = True
     # Not before the block is entered: in `with simulate(), block:` the simulation starts first.
@@ -112,7 +126,9 @@ def _block(
     del tracked
 
     def build() -> Measurement:
-        return with_headroom(analysis.measurement(name, analysis.step_figures()))
+        step = analysis.step_figures()
+        measurement = with_headroom(analysis.measurement(name, step))
+        return with_holders(measurement, holders, analysis, step, recorder.lines_run)
 
     with recorder.with_result(Measurement, build) as result:
         yield result

@@ -2,14 +2,14 @@
 
 import gc
 from abc import abstractmethod
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import TypeVar
 
 from pytest_torchmem import notes
 from pytest_torchmem.deferred import Deferred, complete, pending
-from pytest_torchmem.events import Emit
+from pytest_torchmem.events import Emit, SourceLine
 from pytest_torchmem.recording.calls.graph_watch import GraphWatch
 from pytest_torchmem.recording.calls.handlers import CallHandlers
 from pytest_torchmem.recording.calls.setup import tracked_facts
@@ -55,6 +55,10 @@ class Recorder(AbstractContextManager[None]):
 
     def poll(self, frame: FrameType) -> None:
         """Called at each traced line and module call: a chance to keep memory bounded."""
+
+    @property
+    def lines_run(self) -> Collection[SourceLine]:
+        return self._calls.lines_run
 
     def watch_graphs(self) -> GraphWatch:
         """Call this before the block starts."""

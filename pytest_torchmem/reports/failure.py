@@ -1,51 +1,86 @@
-"""The message of a failed test: what moved, where, and what to do next."""
+"""The message of a failed test: why a figure moved, by how much, where, and what to do next."""
 
 from collections.abc import Iterable, Sequence
 
 from pytest_torchmem.baselines.entries import device_kind, is_predicted
-from pytest_torchmem.checks.blame import LayerShare, edits_between, layer_shares, sources_behind
 from pytest_torchmem.checks.budgets import Budget
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status, is_flop_part
-from pytest_torchmem.checks.report_details import Breakdown
-from pytest_torchmem.figures import FIGURES, PER_LAYER, parts_of, unit_of
-from pytest_torchmem.measurement import source_lines
+from pytest_torchmem.checks.explanation import explain
+from pytest_torchmem.checks.report_details import advice_for
+from pytest_torchmem.figures import FIGURES, unit_of
+from pytest_torchmem.measurement import curves_of
 from pytest_torchmem.notes import Note
-from pytest_torchmem.reports.breakdowns import layer_table, top_rows
+from pytest_torchmem.reports.failure_tables import tables_for
 from pytest_torchmem.reports.wording import change_text
-from pytest_torchmem.text.tables import note_lines, printable, table, wrap
-from pytest_torchmem.text.units import FLOPS
+from pytest_torchmem.text.tables import note_lines, printable, wrap
+from pytest_torchmem.text.units import BYTES
 
-_ROWS = 6
+_USUAL_LINES = 20
+_AROUND_ROWS = 7
+"""Two tables' titles, "and 3 more" and the blank lines, and the user's own line."""
+_FEWEST_ROWS, _MOST_ROWS, _VERBOSE_ROWS = 2, 4, 20
+_FAR = 100  # Times the largest size that was measured.
+_WIDTH = 96
 
 
-def describe(failures: Sequence[tuple[Comparison, Sequence[Finding]]], command: str) -> str:
+def describe(
+    failures: Sequence[tuple[Comparison, Sequence[Finding]]], command: str, *, verbose: bool = False
+) -> str:
     paragraphs: list[list[str]] = []
+    told: set[str] = set()
     for comparison, findings in failures:
-        shown: list[list[list[str]]] = []
-        headline: list[str] = []
-        for finding in findings:
-            if is_flop_part(finding, findings):
-                if finding.ratio:
-                    headline.append(f"  {_headline(finding, comparison)}")
-                continue
-            headline = [_headline(finding, comparison)]
-            breakdown = [lines for lines in _breakdown_lines(finding, comparison) if lines]
-            # Often one tensor moves several figures; its breakdown is shown once.
-            if breakdown and breakdown in shown:
-                headline.append("  from the same layers and lines")
-                breakdown = []
-            shown.append(breakdown)
-            paragraphs += [headline, *map(_indented, breakdown)]
-        paragraphs += map(_indented, _edits_and_notes(comparison))
+        paragraphs += _paragraphs(comparison, findings, told, verbose=verbose)
     statuses = {finding.status for _, findings in failures for finding in findings}
-    advice = []
+    closing = []
     if Status.IMPROVED in statuses:
         paragraphs.append(["--torchmem-strict requires an improvement to be recorded."])
     if Status.OVER_BUDGET in statuses:
-        advice.append("If this is intended, raise the limit in @pytest.mark.memory_budget.")
+        closing.append("If this is intended, raise the limit in @pytest.mark.memory_budget.")
     if statuses != {Status.OVER_BUDGET}:
-        advice.append(f"{'Then accept it' if advice else 'If this is intended'}: {command}")
-    return "\n\n".join("\n".join(lines) for lines in [*paragraphs, advice] if lines)
+        closing.append(f"{'Then accept it' if closing else 'If this is intended'}: {command}")
+    return "\n\n".join("\n".join(lines) for lines in [*paragraphs, closing] if lines)
+
+
+def _paragraphs(
+    comparison: Comparison, findings: Sequence[Finding], told: set[str], *, verbose: bool
+) -> list[list[str]]:
+    """``told`` has the causes that the test's other measurements, such as other ranks, gave."""
+    causes = explain(comparison)
+    is_repeat = bool(causes.main) and told.issuperset(causes.main) and not verbose
+    opening = [] if is_repeat else list(map(printable, causes.main))
+    told.update(causes.main)
+    headlines = _headlines(comparison, findings, verbose=verbose)
+    if is_repeat:
+        return [headlines, _indented(note_lines(comparison.notes))]
+    others = [f"also: {printable(text)}" for text in causes.others[: None if verbose else 1]]
+    if more := len(causes.others) - len(others):
+        others[-1] += f" (and {more} more; -v shows all)"
+    after = [_advice_lines(comparison), others, note_lines(comparison.notes)]
+    taken = sum(len(lines) + 1 for lines in (opening, headlines, *after) if lines) + 1
+    room = (_USUAL_LINES - taken - _AROUND_ROWS) // 2
+    rows = _VERBOSE_ROWS if verbose else max(_FEWEST_ROWS, min(_MOST_ROWS, room))
+    tables = tables_for(comparison, findings, rows, verbose=verbose)
+    return [opening, headlines, *map(_indented, (*tables, *after))]
+
+
+def _headlines(comparison: Comparison, findings: Sequence[Finding], *, verbose: bool) -> list[str]:
+    lines = []
+    degrees = [one for one in findings if one.of_degree and one.status is Status.REGRESSED]
+    for finding in findings:
+        if not is_flop_part(finding, findings):
+            if verbose or finding not in degrees[3:]:
+                lines.append(printable(_headline(finding, comparison)))
+        elif verbose and finding.ratio:
+            lines.append(f"  {_headline(finding, comparison)}")
+    return lines
+
+
+def _advice_lines(comparison: Comparison) -> list[str]:
+    lines = []
+    for advice in advice_for(comparison):
+        text = f"{BYTES.format(advice.saves)} less peak: {printable(advice.text)} [{advice.code}]"
+        lines += wrap(text, _WIDTH, "  ")
+    return ["advice, each if followed alone", *lines] if lines else []
 
 
 def describe_unenforced(budget: Budget) -> str:
@@ -80,73 +115,40 @@ def _headline(finding: Finding, comparison: Comparison) -> str:
     name, device = comparison.measurement.name, device_kind(comparison.measurement)
     figure, unit = finding.figure, unit_of(finding.figure)
     if finding.status is Status.MISSING:
+        if comparison.baseline and comparison.baseline.conflict:
+            return (
+                f"two merged branches changed the baseline of {name!r} on {device} differently, "
+                "so it must be recorded again."
+            )
         return (
             f"no baseline for {name!r} on {device}, though the project has others. "
             "Is the test or the measurement new, or renamed?"
         )
     where = "" if name == "step" else f" in {name!r}"
+    subject = f"the degree of {figure}" if finding.of_degree else figure
     if finding.status is Status.NEW:
-        what = f"{figure}{where}" if comparison.baseline else f"{name!r} on {device}"
+        what = f"{subject}{where}" if comparison.baseline else f"{name!r} on {device}"
         return f"no baseline for {what}, which --torchmem-strict requires."
     if finding.expected is None or finding.now is None:
-        return _with_reason(figure, f"has a baseline{where}, but is no longer measured.")
+        lost = f"has a baseline{where}, but is no longer measured."
+        if finding.of_degree:
+            return f"{subject} {lost} Only measure_scaling gives it."
+        return _with_reason(figure, lost)
     expected, now = unit.format_pair(finding.expected, finding.now)
     if is_predicted(device):
         where += f", as predicted for {device.partition(':')[2]}"
+    verb, curve = finding.status.name.lower(), curves_of(comparison.measurement).get(figure)
+    about = "" if curve is None or curve.is_exact else "about "
+    if finding.of_degree:
+        text = f"{figure} {verb}{where}: degree {finding.expected} -> {finding.now} in n"
+        far = _FAR * curve.measured[-1][0] if curve else 0
+        return f"{text} ({about}{unit.format(curve.at(far))} at n={far:,})" if curve else text
     if finding.status is Status.OVER_BUDGET:
+        if finding.at is not None:
+            where, now = f" at n={finding.at:,}{where}", about + now
         return f"{figure} over budget{where}: {now} > {expected} ({change_text(finding)})"
-    return (
-        f"{figure} {finding.status.name.lower()}{where}: {expected} -> {now} "
-        f"({change_text(finding)}, tolerance {finding.tolerance})"
-    )
-
-
-def _breakdown_lines(finding: Finding, comparison: Comparison) -> list[list[str]]:
-    """The layers and lines behind a finding."""
-    figure, unit = finding.figure, unit_of(finding.figure)
-    figure = FIGURES[figure].explained_by or figure
-    if finding.status is Status.OVER_BUDGET:
-        if figure == "total":
-            amounts = comparison.entry.figures
-            rows = [(f, unit.format(amounts[f])) for f in parts_of(figure) if f in amounts]
-            return [table(rows, "<>")]
-        if figure not in comparison.measurement.sources:
-            return []
-        baseline = None
-    elif finding.status is not Status.REGRESSED or figure not in PER_LAYER:
-        return []
-    else:
-        baseline = comparison.baseline
-    grown = [one for one in layer_shares(figure, baseline, comparison.entry) if one.change > 0]
-    edited = edits_between(baseline, comparison.entry).changed if baseline else {}
-    sources = sources_behind(comparison.measurement.sources.get(figure, ()), grown, edited)
-    top = top_rows(sources, _ROWS, lambda source: source.amount)
-    title = f"largest {'operators' if unit is FLOPS else 'tensors'} behind it"
-    layers = _layer_lines(figure, grown, compared=bool(baseline))
-    return [layers, [title, *source_lines(top, unit)] if top else []]
-
-
-def _layer_lines(figure: str, shares: list[LayerShare], *, compared: bool) -> list[str]:
-    if all(share.layer is None for share in shares) and not (shares and compared):
-        return []
-    cells = layer_table(figure, Breakdown(shares, 0, [], 0), _ROWS, compared=compared)
-    lines = table(cells.rows, cells.align, cells.headers)
-    if rest := shares[len(cells.rows) :]:
-        amount, unit = sum(share.change for share in rest), unit_of(figure)
-        total = unit.format_change(amount) if compared else unit.format(amount)
-        lines.append(f"and {len(rest)} more, {total} in all")
-    return lines
-
-
-def _edits_and_notes(comparison: Comparison) -> list[list[str]]:
-    """What holds for all of a measurement's findings."""
-    edits = []
-    if comparison.baseline is not None:
-        for verb, lines in edits_between(comparison.baseline, comparison.entry).sentences().items():
-            edits += [printable(line) for line in lines[:_ROWS]]
-            if len(lines) > _ROWS:
-                edits.append(f"and {len(lines) - _ROWS} more {verb}")
-    return [edits, note_lines(comparison.notes)]
+    change = f"{change_text(finding)}, tolerance {finding.tolerance}"
+    return f"{figure} {verb}{where}: {expected} -> {now} ({change})"
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

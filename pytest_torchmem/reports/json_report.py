@@ -6,8 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from pytest_torchmem.baselines.entries import environment
-from pytest_torchmem.checks.comparison import Status
-from pytest_torchmem.checks.report_details import Breakdown
+from pytest_torchmem.checks.comparison import Finding, Status
+from pytest_torchmem.checks.report_details import ROWS_IN_JSON, Breakdown
 from pytest_torchmem.reports.contents import Report, ReportRecord
 from pytest_torchmem.text.tables import short_path
 
@@ -49,10 +49,10 @@ def _measurement(record: ReportRecord) -> dict[str, Any]:
         "headroom": details.headroom,
         "baseline": details.baseline,
         "budgets": details.budgets,
-        "findings": [
-            f._asdict() | {"status": f.status.name.lower(), "tolerance": f.tolerance or None}
-            for f in record.findings
-        ],
+        "findings": list(map(_finding, record.findings)),
+        "causes": details.causes,
+        "advice": list(map(asdict, details.advice)),
+        "degrees": {figure: curve.degree for figure, curve in details.curves.items()},
         "largest": {f: _breakdown(b, compared=False) for f, b in details.largest.items()},
         "changes": {f: _breakdown(b, compared=True) for f, b in details.changes.items()},
         "edits": details.edits,
@@ -63,6 +63,13 @@ def _measurement(record: ReportRecord) -> dict[str, Any]:
     }
 
 
+def _finding(finding: Finding) -> dict[str, Any]:
+    status, figure, expected, now, tolerance, *_ = finding
+    fields = {"status": status.name.lower(), "figure": figure, "expected": expected, "now": now}
+    of_scaling = {key: getattr(finding, key) for key in ("at", "of_degree", "is_estimate")}
+    return fields | {"tolerance": tolerance or None} | {k: v for k, v in of_scaling.items() if v}
+
+
 def _breakdown(breakdown: Breakdown, *, compared: bool) -> dict[str, Any]:
     keys = ("layer", "baseline", "now") if compared else ("layer", "now")
     return {
@@ -70,7 +77,7 @@ def _breakdown(breakdown: Breakdown, *, compared: bool) -> dict[str, Any]:
         "more_layers": breakdown.more_layers,
         "lines": [
             asdict(line) | {"filename": line.filename and short_path(line.filename)}
-            for line in breakdown.lines
+            for line in breakdown.lines[:ROWS_IN_JSON]
         ],
-        "more_lines": breakdown.more_lines,
+        "more_lines": breakdown.more_lines + len(breakdown.lines[ROWS_IN_JSON:]),
     }

@@ -14,15 +14,18 @@ from pytest_torchmem.reports import breakdowns
 from pytest_torchmem.reports.contents import Report, ReportRecord
 from pytest_torchmem.reports.truncation import Section, truncate
 from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of, labels_by_note
-from pytest_torchmem.text.tables import printable, shorten, table
+from pytest_torchmem.text.tables import printable, shorten, table, wrap
+from pytest_torchmem.text.units import BYTES
 
 # GitHub's limit is 65,536 characters. Bytes are never fewer, and a bot may add a line of its own.
 _MAX_BYTES = 65_000
 _ROWS = 6
 _LONGEST_NAME = 160
 _LONGEST_NOTE = 600
+_LONGEST_CAUSE = 240
 _NAMED_PER_NOTE = 3
 _HEADER = "| Status | Test | Figure | Baseline | Now | Change |\n|---|---|---|--:|--:|--:|\n"
+_HEADER_WITH_CAUSE = _HEADER.replace("|\n|", "| Cause |\n|").replace(":|\n", ":|---|\n")
 
 
 def render(report: Report) -> str:
@@ -37,8 +40,9 @@ def render(report: Report) -> str:
     # A short table is left open, unless it would distract from a change.
     folded = bool(moved) or len(rest) > 2 * _ROWS
     others = f"{len(rest)} {'other ' * bool(moved)}measurement{'s' * (len(rest) != 1)}"
+    changed = [_rows(record, with_cause=True) for record in moved]
     sections = [
-        Section("changed measurements", _HEADER, list(map(_rows, moved)), f"\n{advice}\n\n"),
+        Section("changed measurements", _HEADER_WITH_CAUSE, changed, f"\n{advice}\n\n"),
         Section("breakdowns by layer", "", [text for r in moved if (text := _layers(r))], ""),
         Section(
             "other measurements",
@@ -53,7 +57,7 @@ def render(report: Report) -> str:
     return truncate(opening, sections, _MAX_BYTES).rstrip() + "\n"
 
 
-def _rows(record: ReportRecord) -> str:
+def _rows(record: ReportRecord, *, with_cause: bool = False) -> str:
     name = _code(record.label, _LONGEST_NAME)
     if record.device != "cpu":
         name += f" on {_code(record.device, _LONGEST_NAME)}"
@@ -72,6 +76,11 @@ def _rows(record: ReportRecord) -> str:
             ]
             # Otherwise a narrow column would break the line between a number and its unit.
             cells[3:] = [cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells[3:]]
+            if with_cause:
+                causes = () if rows else record.details.causes
+                cells.append(
+                    "; ".join(_code(one, _LONGEST_CAUSE) for one in causes).replace("|", r"\|")
+                )
             rows.append(f"| {' | '.join(cells)} |\n")
     return "".join(rows)
 
@@ -89,6 +98,9 @@ def _layers(record: ReportRecord) -> str:
         if moved.intersection(figures):
             paragraphs.append([f"change in {' and '.join(figures)}{predicted}"])
             paragraphs += _tables(figures[0], details.changes[figures[0]], compared=True)
+    if over:
+        advice = (f"{BYTES.format(one.saves)} less peak: {one.text}" for one in details.advice)
+        paragraphs.append([line for text in advice for line in wrap(printable(text), 96, "  ")])
     paragraphs.append(list(map(printable, breakdowns.edit_lines(details, _ROWS))))
     text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
     if not text:

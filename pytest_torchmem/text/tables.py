@@ -1,5 +1,6 @@
 """Plain-text tables, and fitting users' names and paths into them."""
 
+import linecache
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -67,3 +68,19 @@ def made_up_value(line: tuple[str, int] | None) -> Note:
 
 def layer_label(name: str, class_name: str) -> str:
     return f"{name or '(model)'} ({class_name})"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """Such as "a and b", or "a, b and 3 more"."""
+    *first, last = [*names[:most], f"{len(names) - most} more"] if len(names) > most else names
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def place_of(filename: str | None, lineno: int | None) -> str:
+    return f"{short_path(filename)}:{lineno}" if filename else ""
+
+
+def quoted_line(filename: str, lineno: int) -> str:
+    """Its place and its text."""
+    text = shorten(linecache.getline(filename, lineno).strip(), 100)
+    return f"{place_of(filename, lineno)}  {text}".rstrip()

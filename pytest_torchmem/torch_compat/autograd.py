@@ -1,6 +1,7 @@
 """The state of the autograd engine."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -49,3 +50,23 @@ def nodes_since(tensors: Iterable[torch.Tensor], first: int) -> Iterator[tuple[i
                 seen.add(sequence)
                 yield sequence, node
                 waiting += [before for before, _ in node.next_functions]
+
+
+def saved_tensors_behind(tensor: torch.Tensor, seen: set[object]) -> list[torch.Tensor]:
+    """What the nodes behind it, but for those ``seen``, have saved for the backward pass.
+
+    It unpacks nothing, since that may run a checkpoint again. torch 2.9 has no way to do so.
+    """
+    found = []
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [before for before, _ in node.next_functions]
+            for name in dir(type(node)):
+                # A node that has run has let go of its tensors, and may raise when asked.
+                with suppress(RuntimeError):
+                    saved = getattr(node, name) if name.startswith("_raw_saved_") else ()
+                    each = saved if type(saved) is tuple else [saved]
+                    found += [getattr(one, "data", None) for one in each]
+    return [one for one in found if isinstance(one, torch.Tensor)]

@@ -104,3 +104,15 @@ def prose_of(result):
 
 def failed_tests(result):
     return set(re.findall(r"^(?:FAILED|ERROR) \S*?::(\S+)", result.stdout.str(), re.M))
+
+
+def failure_of(result):
+    """The lines of the first failure's message, with single spaces."""
+    found = re.search(r"^_+ \S+ _+\n(.*?)^(_+ |=+ |-+ Captured)", result.stdout.str(), re.M | re.S)
+    return [" ".join(line.split()) for line in found[1].splitlines()]
+
+
+def opening_of(result):
+    """Its first paragraph."""
+    lines = failure_of(result)
+    return lines[: lines.index("")]

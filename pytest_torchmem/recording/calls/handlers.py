@@ -43,6 +43,7 @@ class CallHandlers:
         self._modules, self._rules = ModuleCalls(tracked, emit), RuleCalls(user_rules, emit)
         self._line: SourceLine | None = None
         self._own_line: SourceLine | None = None  # The last that is not a library's.
+        self.lines_run: set[SourceLine] = set()
         self._closure: CodeType | None = None
         self._by_function: dict[TracedFunction, list[Handler]] = {
             TracedFunction.MODULE_CALL: [poll, self._modules.on_call],
@@ -112,6 +113,7 @@ class CallHandlers:
     def _move_to(self, line: SourceLine | None) -> None:
         if line != self._line and line is not None:
             self._line = line
+            self.lines_run.add(line)
             if not is_installed(line.filename):
                 self._own_line = line
             self._emit(line)

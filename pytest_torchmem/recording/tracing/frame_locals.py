@@ -24,6 +24,13 @@ def read_locals(frame: FrameType) -> dict[str, Any]:
     return found
 
 
+def read_running_locals(frame: FrameType) -> dict[str, Any]:
+    """The locals of a function that is further up the stack."""
+    found = read_locals(frame)
+    drop_snapshot(frame)
+    return found
+
+
 def first_argument(frame: FrameType) -> object:
     code = frame.f_code
     # A generator that is resumed may be using its snapshot, as ``locals()``.

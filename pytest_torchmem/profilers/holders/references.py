@@ -1,0 +1,155 @@
+"""Follows references from the user's variables, and writes each way as the user would type it.
+
+Nothing here calls a method of the objects that it meets: they may be mocks or lazy proxies.
+"""
+
+import gc
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+_LEAVES = frozenset((int, float, complex, bool, str, bytes, type(None), range))
+# These lead to everything, and to nothing that the user has stored.
+_CLOSED_PACKAGES = ("pytest_torchmem", "_pytest", "pluggy", "coverage", "builtins.code")
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_MOST_OBJECTS = 3_000_000
+_LONGEST_KEY = 40
+
+
+class ReferenceSearch:
+    """Breadth first, so the way to each tensor is a shortest one from the earliest roots."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, tuple[object, object]] = {}
+        """For each object: itself, which keeps its id unique, and what refers to it."""
+        self._names: dict[int, str] = {}
+
+    def tensors_from(self, roots: Iterable[tuple[str, object]]) -> Iterator[torch.Tensor]:
+        waiting: deque[object] = deque()
+        parents = self._parents
+        for name, root in roots:
+            if id(root) not in parents and type(root) not in _LEAVES:
+                parents[id(root)], self._names[id(root)] = (root, None), name
+                waiting.append(root)
+        while waiting and len(parents) < _MOST_OBJECTS:
+            value = waiting.popleft()
+            if issubclass(type(value), torch.Tensor):
+                yield value  # type: ignore[misc]
+            for part in _referents(value):
+                if type(part) not in _LEAVES and id(part) not in parents:
+                    parents[id(part)] = part, value
+                    waiting.append(part)
+
+    def path_to(self, value: object) -> str:
+        chain = [value]
+        while id(chain[-1]) not in self._names:
+            chain.append(self._parents[id(chain[-1])][1])
+        path, names_attributes = self._names[id(chain[-1])], False
+        while len(chain) > 1:
+            parent, child = chain.pop(), chain[-1]
+            step = "" if _is_namespace_of(parent, child) else _step(parent, child, names_attributes)
+            # The keys of these dictionaries are written as attributes.
+            names_attributes = step[1:] in _MODULE_TABLES or _is_namespace_of(parent, child)
+            if type(parent) is FunctionType and (name := _variable_of(parent, child)):
+                path = name
+            elif child is type(parent):
+                path = _class_name(child)
+            elif not names_attributes:
+                path += step
+        return path
+
+
+def _referents(value: Any) -> Iterable[object]:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        return gc.get_referents(value)
+    if kind is FrameType or issubclass(kind, ModuleType):
+        return ()
+    if kind is FunctionType:
+        return (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value))
+    owner = value if issubclass(kind, type) else kind
+    if str(type.__getattribute__(owner, "__module__")).startswith(_CLOSED_PACKAGES):
+        return ()
+    # What Tensor.numpy() returns is not known to the collector.
+    if kind.__name__ == "ndarray" and kind.__module__ == "numpy":
+        return (value.base,)
+    return gc.get_referents(value)
+
+
+def _class_name(kind: object) -> str:
+    return str(type.__getattribute__(kind, "__name__"))
+
+
+def _variable_of(function: FunctionType, cell: object) -> str:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    owner = function.__qualname__.rpartition(".<locals>.")[2]
+    return next((f"<closure of {owner}>.{name}" for name, one in cells if one is cell), "")
+
+
+def _attributes_of(value: object) -> dict[str, object]:
+    with suppress(AttributeError, TypeError):
+        if type(attributes := object.__getattribute__(value, "__dict__")) is dict:
+            return attributes
+    return {}
+
+
+def _is_namespace_of(parent: object, child: object) -> bool:
+    if type(child) is not dict:
+        return False
+    # A class shows its dictionary only through a proxy.
+    return (
+        "__module__" in child
+        if issubclass(type(parent), type)
+        else (child is _attributes_of(parent))
+    )
+
+
+def _step(parent: Any, child: object, names_attributes: bool) -> str:
+    kind = type(parent)
+    if kind is CellType:
+        return ""
+    for name, value in _attributes_of(parent).items():
+        if value is child:
+            return f".{name}"
+    if issubclass(kind, dict):
+        for key, value in dict.items(parent):
+            if value is child:
+                if names_attributes and type(key) is str:
+                    return f"[{key}]" if key.isdecimal() else f".{key}"
+                return f"[{_key_text(key)}]"
+        return ".keys()"
+    for sequence in (list, tuple, deque):
+        if issubclass(kind, sequence):
+            for index, value in enumerate(sequence.__iter__(parent)):
+                if value is child:
+                    fields = getattr(kind, "_fields", ())
+                    return f".{fields[index]}" if index < len(fields) else f"[{index}]"
+    return _member_step(parent, child)
+
+
+def _member_step(parent: Any, child: object) -> str:
+    kind = type(parent)
+    for base in type.mro(kind) if not issubclass(kind, type) else ():
+        for name, member in vars(base).items():
+            with suppress(AttributeError):
+                if type(member) is MemberDescriptorType and member.__get__(parent) is child:
+                    return f".{name}"
+    if kind is FunctionType:
+        return ".__defaults__" if child is parent.__defaults__ else ".__kwdefaults__"
+    if kind in (MethodType, partial) or kind.__name__ == "ndarray":
+        return ""
+    if kind.__name__ == "_lru_cache_wrapper":
+        return ".<its cache>"
+    return f".<in a {kind.__name__}>"
+
+
+def _key_text(key: object) -> str:
+    if type(key) in _LEAVES or (type(key) is tuple and all(type(k) in _LEAVES for k in key)):
+        text = repr(key)
+        return text if len(text) <= _LONGEST_KEY else f"{text[:_LONGEST_KEY]}..."
+    return f"<{type(key).__name__}>"

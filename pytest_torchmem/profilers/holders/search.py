@@ -1,0 +1,179 @@
+"""Finds which of the user's variables lead to the tensors that a block has left alive."""
+
+import linecache
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from inspect import CO_OPTIMIZED
+from types import ModuleType
+from typing import TypeAlias
+
+import torch
+
+from pytest_torchmem.analysis.analysis import Analysis
+from pytest_torchmem.analysis.steps import Step
+from pytest_torchmem.events import SourceLine, Storage
+from pytest_torchmem.holder_request import HolderRequest
+from pytest_torchmem.measurement import HeldTensors, Measurement, Source, across_layers, caller_of
+from pytest_torchmem.profilers.holders.references import ReferenceSearch
+from pytest_torchmem.recording.tracing.frame_locals import read_running_locals
+from pytest_torchmem.recording.tracing.frames import is_user_code
+from pytest_torchmem.recording.tracing.tracer import running_frames
+from pytest_torchmem.recording.tracking.storages import StorageTracker
+from pytest_torchmem.simulation.simulator import Simulator
+from pytest_torchmem.source_files import is_installed, is_standard_library
+from pytest_torchmem.torch_compat.autograd import saved_tensors_behind
+from pytest_torchmem.torch_compat.modes import without_torch_function
+
+_Roots: TypeAlias = Iterator[tuple[str, object]]
+_INDEX = re.compile(r"\[[^\]]*\]")
+_STORES = r"\s*(\.(append|appendleft|extend|add|insert|setdefault|update)\(|(\[.*\]\s*)?\+?=[^=])"
+_MOST_HOLDERS = 20
+_FOUND_ENOUGH = 0.99
+
+
+@dataclass
+class _PathGroup:
+    """All the tensors whose paths differ only in indices and keys."""
+
+    through_graph: bool
+    newest: tuple[int, str] = (-1, "")
+    sources: list[Source] = field(default_factory=list)
+
+
+def with_holders(
+    measurement: Measurement,
+    request: HolderRequest | None,
+    analysis: Analysis,
+    figures: Step,
+    lines_run: Collection[SourceLine],
+    **others: object,
+) -> Measurement:
+    """``others`` are more variables to search from."""
+    if request is None or not request.is_needed(measurement):
+        return measurement
+    kept = [*measurement.sources["retained"], *measurement.sources.get("leak", ())]
+    places = {(one.operator, one.filename, one.lineno) for one in kept}
+    builder, wanted = analysis.builder(figures), {}
+    for address, one in analysis.memories[measurement.device].recorded_allocations().items():
+        source = builder.source_of(one.origin, one.size) if one.origin else None
+        if source and (source.operator, source.filename, source.lineno) in places:
+            wanted[address] = source
+    with without_torch_function():
+        holders = _HolderSearch(measurement.device, wanted).run({**request.variables(), **others})
+    found = [
+        HeldTensors(holder.newest[1], source, holder.through_graph, None)
+        for holder in holders
+        for source in across_layers(holder.sources)
+    ]
+    found = sorted(found, key=lambda one: -one.source.amount)[:_MOST_HOLDERS]
+    held = tuple(one._replace(stored_at=_stored_at(one, lines_run)) for one in found)
+    return replace(measurement, _held=held)
+
+
+class _HolderSearch:
+    """Looks for allocations by their addresses, first where the user is likeliest to look."""
+
+    def __init__(self, device: str, wanted: dict[int, Source]) -> None:
+        self._device, self._wanted = device, wanted
+        self._ages = {address: age for age, address in enumerate(wanted)}
+        self._references = ReferenceSearch()
+        self._holders: dict[tuple[str, bool], _PathGroup] = defaultdict(lambda: _PathGroup(False))
+        self._missing = sum(source.amount for source in wanted.values())
+        self._negligible = self._missing * (1 - _FOUND_ENOUGH)
+
+    def run(self, variables: Mapping[str, object]) -> list[_PathGroup]:
+        seen_nodes: set[object] = set()
+        for roots in (_users_variables(variables), _globals_of(sys.modules, own=False)):
+            with_graphs = []
+            for tensor in self._references.tensors_from(roots):
+                self._claim(tensor, [tensor], through_graph=False)
+                if self._missing <= self._negligible:
+                    return list(self._holders.values())
+                with_graphs += [tensor] * (tensor.grad_fn is not None)
+            for tensor in with_graphs:
+                self._claim(tensor, saved_tensors_behind(tensor, seen_nodes), through_graph=True)
+            if self._missing <= self._negligible:
+                break
+        return list(self._holders.values())
+
+    def _claim(
+        self, reached: torch.Tensor, held: Sequence[torch.Tensor], *, through_graph: bool
+    ) -> None:
+        addresses = [one.address for one in _storages_of(held) if one.device == self._device]
+        if not (addresses := [one for one in dict.fromkeys(addresses) if one in self._wanted]):
+            return
+        path = self._references.path_to(reached)
+        holder = self._holders[_INDEX.sub("[]", path), through_graph]
+        holder.through_graph = through_graph
+        for address in addresses:
+            holder.sources.append(source := self._wanted.pop(address))
+            holder.newest = max(holder.newest, (self._ages[address], path))
+            self._missing -= source.amount
+
+
+def _storages_of(tensors: Sequence[torch.Tensor]) -> Iterator[Storage]:
+    for tensor in tensors:
+        # Any tensor of the process may come here, also one that we could not measure.
+        with suppress(RuntimeError, NotImplementedError):
+            if simulator := Simulator.running:
+                storages = simulator.mode.storages
+                if tensor.untyped_storage() in storages.allocated:
+                    yield from storages.storages_of([tensor])
+            else:
+                tracker = StorageTracker(lambda *events: None)
+                yield from tracker.storages_of([tensor])
+                tracker.close()
+
+
+def _users_variables(variables: Mapping[str, object]) -> _Roots:
+    frames = [frame for frame in running_frames(sys._getframe(1)) if is_user_code(frame)]
+    for frame in frames:
+        if frame.f_code.co_flags & CO_OPTIMIZED:
+            yield from _ordinary(read_running_locals(frame))
+    yield from _ordinary(variables)
+    for frame in frames:
+        yield from _ordinary(frame.f_globals)
+    yield from _globals_of(sys.modules, own=True)
+
+
+def _globals_of(modules: Mapping[str, ModuleType], *, own: bool) -> _Roots:
+    for name, module in list(modules.items()):
+        if issubclass(type(module), ModuleType):
+            values = object.__getattribute__(module, "__dict__")
+            file = values.get("__file__")
+            is_own = type(file) is str and not (is_installed(file) or is_standard_library(file))
+            if is_own == own and not name.startswith("pytest_torchmem"):
+                yield from ((f"{name}.{key}", value) for key, value in _ordinary(values))
+
+
+def _ordinary(values: Mapping[str, object]) -> _Roots:
+    """Without Python's own names, and those that pytest's assertions leave behind."""
+    return (item for item in list(values.items()) if not str(item[0]).startswith(("__", "@")))
+
+
+def _stored_at(held: HeldTensors, lines_run: Collection[SourceLine]) -> SourceLine | None:
+    """Of the lines that have run, one that assigns or adds to a name on the path."""
+    made = caller_of(held.source) or SourceLine(held.source.filename or "", held.source.lineno or 0)
+    # The list that grows, or else the attribute or variable that has the tensor.
+    names = re.findall(r"(\w+)\[", held.path) + re.findall(r"\w+", _INDEX.sub("", held.path))[::-1]
+    keys = re.findall(r"\['(\w+)'\]", held.path)
+    texts = {line: linecache.getline(*line) for line in lines_run}
+    for name in names:
+        store = re.compile(rf"\b{name}{_STORES}")
+        if found := [line for line, text in texts.items() if store.search(text)]:
+            return min(
+                found,
+                key=lambda line: (
+                    is_installed(line.filename),
+                    not any(key in texts[line] for key in keys),
+                    line.filename != made.filename,
+                    line.lineno < made.lineno,
+                    abs(line.lineno - made.lineno),
+                    line,
+                ),
+            )
+    return None
