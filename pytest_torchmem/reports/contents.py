@@ -45,6 +45,8 @@ class Report:
     """For ``torchmem run``: the verdicts. It holds no text of the user's."""
     runs: Sequence[Mapping[str, object]] = ()
     """For ``torchmem run``: the verdicts, for the JSON report."""
+    compared_with = ""
+    """Under ``--torchmem-against``, a sentence that names the revision. It holds users' text."""
 
     def __init__(
         self, results: Sequence[ItemResult], changes: BaselineChanges, passed: bool, failures: int
