@@ -1,6 +1,7 @@
 """How a figure grows with a size n, as plain values that baselines and reports can keep."""
 
 import operator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 FEWEST_SIZES = 3
@@ -65,12 +66,11 @@ def why_no_curve(figure: str) -> str | None:
 
 
 def parse_size(value: Any, label: str) -> int:
-    """Takes any kind of integer, such as numpy's, but not a bool."""
-    problem = f"{label} must be a whole number, 1 or more, not {value!r}."
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(problem) from None
+    """Takes any kind of whole number, such as numpy's or ``1e6``, but not a bool."""
+    size = 0
+    with suppress(TypeError):
+        is_whole_float = isinstance(value, float) and value.is_integer()
+        size = int(value) if is_whole_float else operator.index(value)
     if size < 1 or isinstance(value, bool):
-        raise ValueError(problem)
+        raise ValueError(f"{label} must be a whole number, 1 or more, not {value!r}.")
     return size

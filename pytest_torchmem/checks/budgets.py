@@ -42,7 +42,7 @@ def parse_budgets(
     if keywords.get("at") is not None:
         try:
             at = parse_size(keywords["at"], "at")
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             raise SettingError(f"{error} It is the size n for measure_scaling.") from None
         if refusal := next(filter(None, map(why_no_curve, limits)), None):
             raise SettingError(refusal)

@@ -8,9 +8,9 @@ from typing import SupportsIndex
 from torch import nn
 
 from pytest_torchmem import notes
+from pytest_torchmem.analysis.scaling.calls import CallsAtOneSize
 from pytest_torchmem.analysis.scaling.fitting import curves_from
-from pytest_torchmem.analysis.scaling.lifetimes import Lifetime, LifetimeLog
-from pytest_torchmem.analysis.scaling.samples import SizeSample, outline, sample_of
+from pytest_torchmem.analysis.scaling.samples import SizeSample
 from pytest_torchmem.curves import FEWEST_SIZES, Curve, parse_size, why_no_curve
 from pytest_torchmem.figures import FIGURES, parse_figure, unit_of
 from pytest_torchmem.measurement import Measurement, MeasureOptions, curves_of
@@ -21,8 +21,6 @@ from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_head
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.text.tables import note_lines, short_path, shorten, table
 
-_MOST_CALLS = 4
-"""At one size: a warm-up, and the three that tell steady growth from chance."""
 _LINES_IN_STR = 5
 # These compare something with the peak, so they say nothing of a larger size.
 _ABOUT_ONE_SIZE = (notes.LARGE_WORKSPACE.code, notes.UNTRACKED_TENSORS.code, notes.FITS.code)
@@ -125,7 +123,9 @@ def measure_scaling_with(
         )
     ordered, name, found = _checked_sizes(sizes), checked_name(name), find_tracked(tracked)
     options = parents_options() or options
-    samples = [_measure_size(options, step, found, n, name) for n in ordered]
+    samples: list[SizeSample] = []
+    for n in ordered:
+        samples.append(_measure_size(options, step, found, n, name, samples))
     curves, estimates = untraced(curves_from, samples)
     measurements = {one.n: one.measurement for one in samples}
     largest = samples[-1].measurement
@@ -156,49 +156,29 @@ def _checked_sizes(sizes: object) -> list[int]:
 
 
 def _measure_size(
-    options: MeasureOptions, step: Callable[[int], object], tracked: list[object], n: int, name: str
+    options: MeasureOptions,
+    step: Callable[[int], object],
+    tracked: list[object],
+    n: int,
+    name: str,
+    earlier: Sequence[SizeSample],
 ) -> SizeSample:
-    """Calls the step until two calls in a row agree, and measures the last."""
     __tracebackhide__ = True
     analysis, recorder = set_up(options, tracked, flops=True)
-    log = LifetimeLog(analysis, timeline=options.timeline)
-    calls: list[dict[str, dict[str, list[Lifetime]]]] = []
+    calls = CallsAtOneSize(analysis, earlier, timeline=options.timeline)
     with recorder:
         while True:
             recorder.begin_step()
             step(n)
             recorder.end_step()
-            figures = analysis.step_figures()
-            calls.append(untraced(log.of, figures))
-            if any(memory.may_hold_garbage for memory in analysis.memories.values()):
+            untraced(calls.add)
+            if calls.log.garbage_would_count:
                 recorder.collect_garbage()
-            is_steady = len(calls) > 1 and untraced(_agree, *calls[-2:])
-            if is_steady or len(calls) == _MOST_CALLS:
+            if calls.is_enough:
                 break
             analysis.begin_step()
             recorder.end_warmup()
             analysis.end_warmup()
-    measurement = with_headroom(analysis.measurement(name, figures))
+    measurement = with_headroom(analysis.measurement(name, calls.step))
     raise_if_out_of_memory(measurement)
-    builder, compared = analysis.builder(figures), calls[-1:] if is_steady else calls[1:]
-    samples = {
-        device: {
-            figure: sample_of(
-                n,
-                getattr(measurement.devices[device], figure) or 0,
-                [call.get(device, {}).get(figure, []) for call in compared],
-                builder,
-            )
-            for figure in by_figure
-        }
-        for device, by_figure in calls[-1].items()
-    }
-    return SizeSample(n, measurement, samples)
-
-
-def _agree(*calls: Mapping[str, Mapping[str, Sequence[Lifetime]]]) -> bool:
-    first, second = (
-        {(device, figure): outline(one) for device in call for figure, one in call[device].items()}
-        for call in calls
-    )
-    return first == second
+    return calls.sample(n, measurement)

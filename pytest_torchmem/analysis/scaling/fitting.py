@@ -41,7 +41,12 @@ _OTHER_OPERATORS = _Reason(
     "the sizes run different operators{}, as with a loop over n, a branch or another kernel",
     _MEASURE_NEARER,
 )
-_VARIES = _Reason("calls with the same n differ", "Seed what is random inside the step.")
+_VARIES = _Reason(
+    "calls with the same n differ", "Inside the step, seed what is random and reset any state."
+)
+_FOLLOWS_DATA = _Reason(
+    "the size of a tensor depends on the data{}", "Use data that gives the worst case."
+)
 _GROWS = _Reason("some state grows with every call", "Reset that state inside the step.")
 _BY_CERTAINTY = {
     Certainty.UNCHECKED: _Reason(
@@ -64,12 +69,13 @@ def curves_from(samples: Sequence[SizeSample]) -> tuple[dict[str, Curve], list[N
     largest = samples[-1].measurement
     fitted: dict[str, FittedFigure] = {}
     reasons: dict[str, _Reason] = {}
+    sized_by_values = next(filter(None, (one.sized_by_values for one in samples)), None)
     for figure in figures_of(largest, samples[-1].figures[largest.device]):
         each = [
             one.figures.get(largest.device, {}).get(figure, FigureSample(one.n, 0, []))
             for one in samples
         ]
-        fitted[figure], why = _fit(each)
+        fitted[figure], why = _fit(each, sized_by_values)
         if why:
             reasons[figure] = why
     added = [figure for figure in parts_of("total") if figure in fitted]
@@ -92,27 +98,41 @@ def curves_from(samples: Sequence[SizeSample]) -> tuple[dict[str, Curve], list[N
     return curves, _notes_on({figure: reasons[figure] for figure in curves if figure in reasons})
 
 
-def _fit(samples: Sequence[FigureSample]) -> tuple[FittedFigure, _Reason | None]:
-    varies, grows = any(one.varies for one in samples), any(one.grows for one in samples)
+def _fit(
+    samples: Sequence[FigureSample], sized_by_values: str | None
+) -> tuple[FittedFigure, _Reason | None]:
+    varies, grows = any(one.other_calls for one in samples), any(one.grows for one in samples)
     # With a dimension of 1, a view needs no copy, and one less is no tensor at all.
     usual = samples[1:] if samples[0].n == 1 and len(samples) > FEWEST_SIZES else samples
-    if not (varies or grows):
-        for start in range(len(samples) - FEWEST_SIZES + 1):
-            found = replay(samples[start:])
-            # The smaller sizes may lack an empty tensor, but must have the figures that follow.
-            if found and not _reason_in(found) and _goes_through(found.envelope, usual):
-                return found, None
-    found = None if varies else replay(usual)
+    exact = None if varies or grows else _exact_figure(samples, usual)
+    if exact and not (sized_by_values and any(map(degree_of, exact.envelope))):
+        return exact, None
+    found = None if varies or sized_by_values else replay(usual)
     if found is None:
-        found = fit_by_site(usual)
+        found = fit_by_site(usual, follows_data=bool(sized_by_values))
         why = _OTHER_OPERATORS._replace(where=_where(first_difference(usual)))
     else:
         why = _reason_in(found) or _OTHER_OPERATORS
-    # An estimate starts from what was measured at the largest size.
-    n, amount = samples[-1].n, samples[-1].amount
-    missing = amount - max(value_at(terms, n) for terms in found.envelope)
-    found = found._replace(envelope=[sum_of([terms, (missing,)]) for terms in found.envelope])
-    return found, _VARIES if varies else _GROWS if grows else why
+    if sized_by_values:
+        why = _FOLLOWS_DATA._replace(where=f" ({sized_by_values})")
+    elif varies or grows:
+        why = _VARIES if varies else _GROWS
+    if why.text != _BY_CERTAINTY[Certainty.ROUNDED].text:
+        # An estimate starts from what was measured. Rounding differs by size, so it is left out.
+        missing = samples[-1].amount - max(value_at(one, samples[-1].n) for one in found.envelope)
+        found = found._replace(envelope=[sum_of([one, (missing,)]) for one in found.envelope])
+    return found, why
+
+
+def _exact_figure(
+    samples: Sequence[FigureSample], checked: Sequence[FigureSample]
+) -> FittedFigure | None:
+    """The smaller sizes may lack a tensor that is empty there, if their figures still follow."""
+    for start in range(len(samples) - FEWEST_SIZES + 1):
+        found = replay(samples[start:])
+        if found and not _reason_in(found) and _goes_through(found.envelope, checked):
+            return found
+    return None
 
 
 def _goes_through(envelope: Sequence[Terms], samples: Sequence[FigureSample]) -> bool:
@@ -170,7 +190,7 @@ def _growing_lines(fitted: Sequence[FittedPart]) -> tuple[GrowingLine, ...]:
 def _fullest(parts: Sequence[Part]) -> list[int]:
     """The positions of those that are alive when they add up to the most."""
     changes: dict[int, int] = defaultdict(int)
-    for slot, amount, _ in parts:
+    for slot, amount, *_ in parts:
         changes[slot.start] += amount
         changes[slot.end] -= amount
     total, totals = 0, {}

@@ -1,16 +1,18 @@
 """Keeps each allocation's lifetime in each figure, so that a step can be replayed at another n."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.attribution import Cause
 from pytest_torchmem.analysis.memory.device_memory import DeviceMemory
 from pytest_torchmem.analysis.memory.live_set import Allocation, LiveSet
+from pytest_torchmem.analysis.scaling.operators import OperatorWatch, Padding
 from pytest_torchmem.analysis.steps import Step
+from pytest_torchmem.events import Allocate
 from pytest_torchmem.figures import FLOP_PARTS
 
 
@@ -24,6 +26,7 @@ class Lifetime(NamedTuple):
     is_new: bool = True
     operators: int = 1
     """How many have added to an amount of FLOPs."""
+    padding: Padding | None = None
 
 
 @dataclass(slots=True)
@@ -67,7 +70,7 @@ class _LiveSetLog:
     def _forget_marks(self) -> None:
         self._first_mark = self._marks
 
-    def lifetimes(self) -> list[Lifetime]:
+    def spans(self) -> list[tuple[int, int, Allocation]]:
         """Its moments are only the marks that may be the fullest: the last before each free.
 
         So it does not matter in which order a kernel allocates its results.
@@ -84,20 +87,12 @@ class _LiveSetLog:
                 moments, has_grown = moments + 1, False
             moment_of[mark] = moments
             has_grown |= mark in starts
-        return [
-            _lifetime(moment_of[start], moment_of[end], stay.allocation)
-            for start, end, stay in spans
-        ]
+        return [(moment_of[start], moment_of[end], stay.allocation) for start, end, stay in spans]
 
 
 def _call_both(first: Callable[..., None], second: Callable[..., None], *arguments: object) -> None:
     first(*arguments)
     second(*arguments)
-
-
-def _lifetime(start: int, end: int, allocation: Allocation) -> Lifetime:
-    cause = Cause(allocation.origin, allocation.owners)
-    return Lifetime(start, end, allocation.size, cause, allocation.is_new)
 
 
 class _LoggedMemory(DeviceMemory):
@@ -109,10 +104,24 @@ class _LoggedMemory(DeviceMemory):
         marked["peak"] = self._toward_peak
         self._logs = {name: _LiveSetLog(one, is_marked=True) for name, one in marked.items()}
         self._logs["activations"] = _LiveSetLog(self._new_non_state, is_marked=False)
+        self._tracked_at_start = self._toward_peak.size
 
-    def lifetimes(self) -> dict[str, list[Lifetime]]:
-        found = {figure: log.lifetimes() for figure, log in self._logs.items()}
-        return found | {"retained": [_lifetime(0, 1, one) for one in self._new_non_state.members()]}
+    @property
+    def tracks_more(self) -> bool:
+        """Whether more is tracked than when the step began."""
+        return sum(one.size for one in self._live.values() if one.holders) > self._tracked_at_start
+
+    def allocation_at(self, address: int) -> Allocation:
+        return self._live[address]
+
+    def lifetimes(self, paddings: Mapping[Allocation, Padding]) -> dict[str, list[Lifetime]]:
+        def lifetime(start: int, end: int, one: Allocation) -> Lifetime:
+            cause = Cause(one.origin, one.owners)
+            return Lifetime(start, end, one.size, cause, one.is_new, padding=paddings.get(one))
+
+        spans = {figure: log.spans() for figure, log in self._logs.items()}
+        spans["retained"] = [(0, 1, one) for one in self._new_non_state.members()]
+        return {figure: [lifetime(*span) for span in found] for figure, found in spans.items()}
 
 
 class LifetimeLog:
@@ -121,15 +130,26 @@ class LifetimeLog:
     def __init__(self, analysis: Analysis, *, timeline: bool) -> None:
         phase = (lambda: analysis.flops.phase) if timeline else None
         new_memory = partial(_LoggedMemory, phase)
-        self._memories = analysis.memories = defaultdict(new_memory, cpu=new_memory())
+        self._memories = defaultdict(new_memory, cpu=new_memory())
+        analysis.memories = cast("dict[str, DeviceMemory]", self._memories)
+        analysis.listener = self.operators = OperatorWatch(self._allocation_of)
 
-    def of(self, step: Step) -> dict[str, dict[str, list[Lifetime]]]:
+    def _allocation_of(self, event: Allocate) -> Allocation:
+        return self._memories[event.device].allocation_at(event.address)
+
+    @property
+    def garbage_would_count(self) -> bool:
+        """Collecting is slow, and on the CPU only garbage that is tracked is in later figures."""
+        return any(
+            memory.may_hold_garbage and (name != "cpu" or memory.tracks_more)
+            for name, memory in self._memories.items()
+        )
+
+    def take(self, step: Step) -> dict[str, dict[str, list[Lifetime]]]:
         """By device and figure, for the step that has just ended. Empty amounts are left out."""
         found = {}
         for name, device in step.devices.items():
-            memory = self._memories[name]
-            assert isinstance(memory, _LoggedMemory)
-            figures = memory.lifetimes()
+            figures = self._memories[name].lifetimes(self.operators.paddings)
             for figure in ("flops", *FLOP_PARTS):
                 work = device.attributed[figure]
                 figures[figure] = [
@@ -139,4 +159,5 @@ class LifetimeLog:
             sent = device.totals["communication"] or 0
             figures["communication"] = [Lifetime(0, 1, sent, Cause(None))]
             found[name] = {f: [one for one in all_ if one.amount] for f, all_ in figures.items()}
+        self.operators.begin_step()
         return found

@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import zip_longest
-from math import lcm
+from math import ceil, lcm
 from typing import TypeAlias, TypeVar
 
 from pytest_torchmem.curves import Polynomial
 
 Terms: TypeAlias = tuple[Fraction, ...]
 """Without trailing zeros, so that the zero polynomial is empty."""
+HIGHEST_DEGREE = 6
+"""Of an estimate."""
+_PRECISION = 2**40
 _Number = TypeVar("_Number", int, Fraction)
 _Scaled: TypeAlias = tuple[int, ...]
 
@@ -36,6 +39,11 @@ def sum_of(parts: Iterable[Terms]) -> Terms:
 def times(terms: Terms, factor: Fraction | int, power: int = 0) -> Terms:
     """Multiplied by ``factor * n**power``."""
     return terms_of([*[0] * power, *(one * factor for one in terms)])
+
+
+def rounded(terms: Terms) -> Terms:
+    """With a common denominator, so that a sum of many estimates stays short."""
+    return terms_of(Fraction(ceil(one * _PRECISION), _PRECISION) for one in terms)
 
 
 def shifted(coefficients: Sequence[_Number], start: int | _Number) -> list[_Number]:

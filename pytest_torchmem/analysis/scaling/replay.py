@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from pytest_torchmem.analysis.scaling.polynomials import Terms, sum_of, times, upper_envelope
+from pytest_torchmem.analysis.scaling.polynomials import (
+    Terms,
+    rounded,
+    sum_of,
+    times,
+    upper_envelope,
+)
 from pytest_torchmem.analysis.scaling.samples import FigureSample, Part, Site, Slot
 from pytest_torchmem.analysis.scaling.series import (
     Certainty,
@@ -13,7 +19,6 @@ from pytest_torchmem.analysis.scaling.series import (
     Series,
     estimate,
     exact_fit,
-    rounded,
     shape_fit,
 )
 
@@ -43,22 +48,39 @@ def replay(samples: Sequence[FigureSample]) -> FittedFigure | None:
     if any(one.keys() != slots[0].keys() for one in slots):
         return None
     by_site: dict[Site, list[tuple[Part, Series]]] = defaultdict(list)
+    fitted = []
     for slot in slots[-1]:
         parts = [one[slot] for one in slots]
-        # Older tensors come in any order, and a loop of allocations gives more with each size.
-        total = tuple(sum(part.amount for part in one) for one in parts)
+        # A loop of allocations gives more with each size.
         if len(set(map(len, parts))) > 1:
             return None
-        if exact_fit(sizes, total) is not None:
+        # A kernel's results may come in another order at another size.
+        total = tuple(sum(part.amount for part in one) for one in parts)
+        if exact_fit(sizes, total) is not None and not any(part.padding for part in parts[-1]):
             by_site[slot.site].append((parts[-1][0]._replace(amount=total[-1]), total))
-        else:
-            for same in zip(*parts, strict=True):
+            continue
+        for same in zip(*parts, strict=True):
+            if fit := _padded_fit(sizes, same):
+                fitted.append(FittedPart(same[-1], fit))
+            else:
                 by_site[slot.site].append((same[-1], tuple(part.amount for part in same)))
-    fitted = []
     for members in by_site.values():
         fits = _fit_together(sizes, [series for _, series in members])
         fitted += [FittedPart(part, fit) for (part, _), fit in zip(members, fits, strict=True)]
     return FittedFigure(upper_envelope(_moments(fitted)), fitted)
+
+
+def _padded_fit(sizes: Series, parts: Sequence[Part]) -> Fit | None:
+    """For a part that a kernel is known to have rounded. Its amounts alone may look exact."""
+    paddings = [part.padding for part in parts if part.padding]
+    amounts = tuple(part.amount for part in parts)
+    if len(paddings) < len(parts) or len({one.rows for one in paddings}) == 1:
+        return None
+    unpadded = tuple(one.unpadded or amount for one, amount in zip(paddings, amounts, strict=True))
+    if unpadded == amounts and len(exact_fit(sizes, amounts) or ()) > 1:
+        return None
+    fit = shape_fit(sizes, unpadded)
+    return Fit(fit.terms if fit else estimate(sizes, unpadded), Certainty.ROUNDED)
 
 
 def _fit_together(sizes: Series, members: Sequence[Series]) -> list[Fit]:
@@ -72,7 +94,7 @@ def _fit_together(sizes: Series, members: Sequence[Series]) -> list[Fit]:
     if None in fits and exact_fit(sizes, _total(members)) is not None:
         fits = [None] * len(members)
     pooled = _total([one for one, fit in zip(members, fits, strict=True) if fit is None])
-    terms = estimate(sizes, pooled, is_noisy=False) if pooled else ()
+    terms = estimate(sizes, pooled) if pooled else ()
     return [
         fit or Fit(rounded(times(terms, Fraction(one[-1], pooled[-1]))), Certainty.IRREGULAR)
         for one, fit in zip(members, fits, strict=True)

@@ -1,10 +1,12 @@
 """What the calls of a step at one size have shown, in terms that hold across sizes."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from pytest_torchmem.analysis.measurement_builder import MeasurementBuilder
 from pytest_torchmem.analysis.scaling.lifetimes import Lifetime
+from pytest_torchmem.analysis.scaling.operators import Padding
 from pytest_torchmem.events import SourceLine
 from pytest_torchmem.measurement import Measurement
 
@@ -34,6 +36,7 @@ class Part(NamedTuple):
     amount: int
     line: SourceLine | None
     """The one to show for it."""
+    padding: Padding | None
 
 
 class FigureSample(NamedTuple):
@@ -42,17 +45,21 @@ class FigureSample(NamedTuple):
     n: int
     amount: int
     parts: list[Part]
-    varies: bool = False
-    """Calls at this size gave different parts, by chance as far as we can tell."""
+    other_calls: Sequence[list[Part]] = ()
+    """Only if calls at this size differed, by chance as far as we can tell."""
     grows: bool = False
     """Each call at this size had as much more as the one before."""
 
 
 class SizeSample(NamedTuple):
+    """All figures at one size."""
+
     n: int
     measurement: Measurement
     figures: Mapping[str, Mapping[str, FigureSample]]
     """By device and figure."""
+    sized_by_values: str | None
+    """As in `OperatorWatch`."""
 
 
 def outline(lifetimes: Sequence[Lifetime]) -> list[tuple[int, int, int]]:
@@ -61,30 +68,39 @@ def outline(lifetimes: Sequence[Lifetime]) -> list[tuple[int, int, int]]:
 
 
 def sample_of(
-    n: int, amount: int, calls: Sequence[Sequence[Lifetime]], builder: MeasurementBuilder
+    n: int,
+    amount: int,
+    measured: Sequence[Lifetime],
+    calls: Sequence[Sequence[Lifetime]],
+    builder: MeasurementBuilder,
 ) -> FigureSample:
-    """``calls`` are those that should have agreed. The last is the one that was measured."""
-    lifetimes = calls[-1]
-    differ = any(outline(one) != outline(lifetimes) for one in calls[:-1])
-    increments = _increments(calls) if differ else None
-    parts = [_part_of(one, builder) for one in lifetimes]
-    if increments:
+    """``calls`` are those that should have agreed, in their order. ``measured`` is one of them."""
+    if all(outline(one) == outline(measured) for one in calls if one is not measured):
+        return FigureSample(n, amount, _parts_of(measured, builder))
+    if increments := _increments(calls):
         # The size of growing state tells of all earlier calls. Only its increment tells of this n.
-        pairs = zip(parts, increments, strict=True)
+        pairs = zip(_parts_of(measured, builder), increments, strict=True)
         parts = [part._replace(amount=increment or part.amount) for part, increment in pairs]
-    return FigureSample(n, amount, parts, differ and not increments, bool(increments))
+        return FigureSample(n, amount, parts, grows=True)
+    others = [_parts_of(one, builder) for one in calls if one is not measured]
+    return FigureSample(n, amount, _parts_of(measured, builder), others)
 
 
 def _increments(calls: Sequence[Sequence[Lifetime]]) -> list[int] | None:
     """By how much each amount grows with every call, if that is all that sets the calls apart."""
-    if len(calls) < 3 or len({tuple((one.start, one.end) for one in call) for call in calls}) > 1:
+    if len({tuple((one.start, one.end) for one in call) for call in calls}) > 1:
         return None
-    increments = []
-    for first, second, third in zip(*calls[-3:], strict=True):
-        if not 0 <= second.amount - first.amount == third.amount - second.amount:
+    increments: list[int] = []
+    for same in zip(*calls, strict=True):
+        steps = {after.amount - before.amount for before, after in pairwise(same)}
+        if len(steps) > 1 or min(steps) < 0:
             return None
-        increments.append(third.amount - second.amount)
+        increments += steps
     return increments
+
+
+def _parts_of(lifetimes: Sequence[Lifetime], builder: MeasurementBuilder) -> list[Part]:
+    return [_part_of(one, builder) for one in lifetimes]
 
 
 def _part_of(lifetime: Lifetime, builder: MeasurementBuilder) -> Part:
@@ -99,4 +115,4 @@ def _part_of(lifetime: Lifetime, builder: MeasurementBuilder) -> Part:
     line = origin.line if origin else None if layer is None else builder.call_sites.get(layer)
     name = None if layer is None else builder.tree.names[layer]
     slot = Slot(lifetime.start, lifetime.end, site, name, lifetime.operators)
-    return Part(slot, lifetime.amount, line)
+    return Part(slot, lifetime.amount, line, lifetime.padding)

@@ -9,10 +9,14 @@ from itertools import pairwise
 from statistics import correlation, linear_regression
 from typing import NamedTuple, TypeAlias
 
+from pytest_torchmem.analysis.scaling.noise import Points, degree_for, log_slope
 from pytest_torchmem.analysis.scaling.polynomials import (
+    HIGHEST_DEGREE,
     Terms,
     interpolate,
+    rounded,
     shifted,
+    sum_of,
     terms_of,
     times,
     value_at,
@@ -21,13 +25,9 @@ from pytest_torchmem.analysis.scaling.polynomials import (
 Series: TypeAlias = tuple[int, ...]
 """One number for each size, smallest size first."""
 
-_HIGHEST_DEGREE = 6
 _STRIDES = (*range(1, 65), 128, 256, 512, 1024)
 _MOST_STRIDES_OF_PADDING = 8
-# A slope of 1.5 is more often a linear amount with noise, or n log n, than a quadratic one.
-_ROUNDS_UP_FROM = 0.6
 _CLOSE_CORRELATION = 0.9999
-_PRECISION = 2**40
 
 
 class Certainty(IntEnum):
@@ -66,13 +66,19 @@ def shape_fit(sizes: Series, amounts: Series) -> Fit | None:
     if all(a >= b for a, b in pairwise(amounts)):
         # Such as the padding up to a fixed length. One that is gone is no part of large n.
         return Fit(terms_of(amounts[-1:]), Certainty.SHRINKING)
-    for power in range(_HIGHEST_DEGREE, 0, -1):
+    for power in range(HIGHEST_DEGREE, 0, -1):
         terms = interpolate(sizes, _divided(sizes, amounts, power))
         if len(terms) < len(sizes) and _could_be_a_size(terms, sizes[0]):
             return Fit(times(terms, 1, power), Certainty.UNCHECKED)
-    if len(sizes) > 2 and min(amounts) > 0:
-        return min(_rounded_fits(sizes, amounts), default=(None, None))[1]
-    return None
+    if len(sizes) < 3 or not min(amounts):
+        return None
+    _, fit = min(_rounded_fits(sizes, amounts), default=(None, None))
+    # One power that the three largest sizes share says more than a stride that happens to fit.
+    for power in range(1, HIGHEST_DEGREE + 1):
+        factor, *others = set(_divided(sizes[-3:], amounts[-3:], power))
+        if not others and not (fit and fit.terms == times((factor,), 1, power)):
+            return Fit(times((factor,), 1, power), Certainty.IRREGULAR)
+    return fit
 
 
 def _divided(sizes: Series, amounts: Series, power: int) -> list[Fraction]:
@@ -101,7 +107,11 @@ def _rounded_fits(sizes: Series, amounts: Series) -> Iterator[tuple[tuple[float,
                 highest = times((unit / (multiple * stride) ** dimensions,), 1, dimensions)
                 terms = terms_of(shifted(highest, offset // stride * stride))
                 padding = max(offset - stride + 1, -offset, 0) / stride
-                rank = (stride > 1, padding > 0, -dimensions, stride.bit_count() > 1, padding)
+                is_odd = stride.bit_count() > 1
+                # Some stride fits almost any single step, and growth that stops at a window.
+                if (padding and len(set(roots)) == 2) or (is_odd and roots[-1] == roots[-2]):
+                    continue
+                rank = (stride > 1, -dimensions, is_odd, padding)
                 certainty = Certainty.UNCHECKED if stride == 1 else Certainty.ROUNDED
                 yield (*rank, power, -stride), Fit(times(terms, 1, power), certainty)
 
@@ -119,56 +129,51 @@ def _strides_for(sizes: Series, roots: Sequence[int]) -> Iterator[tuple[int, int
 
 
 @lru_cache(maxsize=4096)
-def estimate(sizes: Series, amounts: Series, *, is_noisy: bool) -> Terms:
-    """A polynomial through the last point, for amounts that follow none.
-
-    ``is_noisy`` ones differ from call to call, so that only their overall slope means anything.
-    """
+def estimate(sizes: Series, amounts: Series) -> Terms:
+    """A polynomial through the last point, for amounts that have none of the known forms."""
     points = [(n, amount) for n, amount in zip(sizes, amounts, strict=True) if amount > 0]
-    if not points or not (amounts[-1] or is_noisy):
+    if not amounts[-1]:
         return ()
-    largest, last = points[-1]
-    if not is_noisy:
-        # A branch may have set the smaller sizes apart.
-        for start in range(len(points) - 1):
-            fit = shape_fit(*zip(*points[start:], strict=True))
-            if fit and fit.certainty <= Certainty.UNCHECKED and len(fit.terms) > 1:
-                return fit.terms
-        if terms := _power_and_constant(points):
-            return terms
-    degree = _degree_by_slope(points)
-    is_rising = amounts[0] < last and all(a <= b for a, b in pairwise(amounts))
-    if len(points) == 1 or (is_rising and not is_noisy and points[0][1] < last):
+    if terms := _fit_of_larger_sizes(points) or _power_and_constant(points):
+        return terms
+    (smallest, first), (largest, last) = points[0], points[-1]
+    degree = degree_for(log_slope(points)[0])
+    if first < last and all(a <= b for a, b in pairwise(amounts)):
         degree = max(degree, 1)
-    return rounded(times((Fraction(last, largest**degree),), 1, degree))
+        factor = Fraction(last - first, largest**degree - smallest**degree)
+    else:
+        # Most tensors grow, so one that only the largest size has is taken to.
+        degree = degree if len(points) > 1 else 1
+        factor = Fraction(last, largest**degree)
+    return _through(factor, degree, largest, last)
 
 
-def _degree_by_slope(points: Sequence[tuple[int, int]]) -> int:
-    """The slope of log amount over log n. Small sizes weigh less, as they have the most noise."""
-    logs = [(n, math.log(n), math.log(amount)) for n, amount in points]
-    middle = sum(n * x for n, x, _ in logs) / sum(n for n, _, _ in logs)
-    if len(points) < 2:
-        return 0
-    spread = sum(n * (x - middle) ** 2 for n, x, _ in logs)
-    slope = sum(n * (x - middle) * y for n, x, y in logs) / spread
-    return min(max(math.floor(slope + 1 - _ROUNDS_UP_FROM), 0), _HIGHEST_DEGREE)
+def _through(factor: Fraction, degree: int, n: int, amount: int) -> Terms:
+    """``factor * n**degree``, and the constant that takes it through this point."""
+    highest = rounded(times((factor,), 1, degree))
+    return sum_of([highest, (amount - value_at(highest, n),)])
 
 
-def _power_and_constant(points: Sequence[tuple[int, int]]) -> Terms:
+def _fit_of_larger_sizes(points: Points) -> Terms:
+    """A branch or a window may have set the smaller sizes apart."""
+    for start in range(len(points) - 1):
+        fit = shape_fit(*zip(*points[start:], strict=True))
+        if not fit or fit.certainty in (Certainty.ROUNDED, Certainty.SHRINKING):
+            continue
+        # Two equal amounts may be one step of a staircase.
+        is_telling = len(fit.terms) > 1 or len(points) - start > 2
+        if is_telling and _could_be_a_size(fit.terms, points[0][0]):
+            return fit.terms
+    return ()
+
+
+def _power_and_constant(points: Points) -> Terms:
     """``a * n**degree + b``, if that is very close. A large b would flatten the slope of logs."""
     amounts = [float(amount) for _, amount in points]
     if len(points) < 4 or len(set(amounts)) == 1:
         return ()
-    powers = {d: [float(n**d) for n, _ in points] for d in range(1, _HIGHEST_DEGREE + 1)}
+    powers = {d: [float(n**d) for n, _ in points] for d in range(1, HIGHEST_DEGREE + 1)}
     degree = max(powers, key=lambda d: correlation(powers[d], amounts))
     if correlation(powers[degree], amounts) < _CLOSE_CORRELATION:
         return ()
-    factor = linear_regression(powers[degree], amounts).slope
-    highest = rounded(times((Fraction(factor),), 1, degree))
-    largest, last = points[-1]
-    return (last - value_at(highest, largest), *highest[1:])
-
-
-def rounded(terms: Terms) -> Terms:
-    """With a common denominator, so that a sum of many estimates stays short."""
-    return terms_of(Fraction(math.ceil(one * _PRECISION), _PRECISION) for one in terms)
+    return _through(Fraction(linear_regression(powers[degree], amounts).slope), degree, *points[-1])

@@ -7,12 +7,28 @@ among them is the figure's.
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
-from pytest_torchmem.analysis.scaling.polynomials import Terms, sum_of, upper_envelope
+from pytest_torchmem.analysis.scaling.noise import Points, log_slope, noisy_estimate
+from pytest_torchmem.analysis.scaling.polynomials import (
+    Terms,
+    degree_of,
+    rounded,
+    sum_of,
+    times,
+    upper_envelope,
+)
 from pytest_torchmem.analysis.scaling.replay import FittedFigure, FittedPart
 from pytest_torchmem.analysis.scaling.samples import FigureSample, Part, Site
-from pytest_torchmem.analysis.scaling.series import Certainty, Fit, Series, estimate, shape_fit
+from pytest_torchmem.analysis.scaling.series import (
+    Certainty,
+    Fit,
+    Series,
+    estimate,
+    exact_fit,
+    shape_fit,
+)
 
 
 class _Fullest(NamedTuple):
@@ -26,46 +42,68 @@ class _Fullest(NamedTuple):
 _ABSENT = _Fullest(0, {}, {})
 
 
-def fit_by_site(samples: Sequence[FigureSample]) -> FittedFigure:
+def fit_by_site(samples: Sequence[FigureSample], *, follows_data: bool) -> FittedFigure:
     """The moments that it tries are those at which some site is at its fullest."""
-    sizes, is_noisy = tuple(one.n for one in samples), any(one.varies for one in samples)
+    sizes = tuple(one.n for one in samples)
     fullest = [_fullest_by_site(one.parts) for one in samples]
-    sites = {site: [one.get(site, _ABSENT) for one in fullest] for site in fullest[-1]}
-    most = {
-        site: _terms_for(sizes, tuple(one.amount for one in found), is_noisy)
-        for site, found in sites.items()
-    }
+    calls = list(zip(sizes, fullest, strict=True))
+    calls += [(one.n, _fullest_by_site(parts)) for one in samples for parts in one.other_calls]
+    calls.sort(key=lambda call: call[0])
+    most, noisy = {}, set()
+    for site in fullest[-1]:
+        points = [(n, call.get(site, _ABSENT).amount) for n, call in calls]
+        terms = _steady_terms(points, follows_data=follows_data)
+        if terms is None:
+            noisy.add(site)
+            terms = noisy_estimate([one for one in points if one[1]], are_counts=follows_data)
+        most[site] = terms
 
     def total_at(moments: Sequence[dict[Site, int]]) -> Terms:
         seen = [index for index, moment in enumerate(moments) if moment]
         parts = []
-        for site in moments[-1]:
+        for site, amount in moments[-1].items():
             amounts = tuple(moments[index].get(site, 0) for index in seen)
-            terms = _terms_for(tuple(sizes[index] for index in seen), amounts, is_noisy)
+            terms = None if site in noisy else _terms_for(tuple(sizes[i] for i in seen), amounts)
             # The moment may be at another place for another size, which looks like growth.
-            parts.append(terms if len(terms) <= len(most[site]) else most[site])
+            if terms is None or len(terms) > len(most[site]):
+                terms = rounded(times(most[site], Fraction(amount, fullest[-1][site].amount)))
+            parts.append(terms)
         return sum_of(parts)
 
-    moments = {
-        tuple(map(id, moments)): moments
-        for found in sites.values()
-        for moments in ([one.first for one in found], [one.last for one in found])
-    }
+    moments = {}
+    for site in most:
+        found = [one.get(site, _ABSENT) for one in fullest]
+        for same in ([one.first for one in found], [one.last for one in found]):
+            moments[tuple(map(id, same))] = same
     largest: dict[Site, Part] = {}
     for part in sorted(samples[-1].parts, key=lambda part: -part.amount):
         largest.setdefault(part.slot.site, part._replace(amount=fullest[-1][part.slot.site].amount))
-    parts = [FittedPart(largest[site], Fit(most[site], Certainty.IRREGULAR)) for site in sites]
+    parts = [FittedPart(largest[site], Fit(most[site], Certainty.IRREGULAR)) for site in most]
     return FittedFigure(upper_envelope(map(total_at, moments.values())), parts)
 
 
-def _terms_for(sizes: Series, amounts: Series, is_noisy: bool) -> Terms:
-    fit = None if is_noisy or len(sizes) < 2 or 0 in amounts else shape_fit(sizes, amounts)
-    return fit.terms if fit else estimate(sizes, amounts, is_noisy=is_noisy)
+def _steady_terms(points: Points, *, follows_data: bool) -> Terms | None:
+    """``None`` if chance may have had a part in these amounts."""
+    by_size = dict(points)
+    if len(set(points)) > len(by_size):
+        return None
+    sizes, amounts = tuple(by_size), tuple(by_size.values())
+    if not follows_data:
+        return _terms_for(sizes, amounts)
+    # A few random counts may lie on a parabola, but then their slope is that of a line.
+    terms = exact_fit(sizes, amounts)
+    slope, _ = log_slope([one for one in points if one[1]])
+    return terms if terms and degree_of(terms) <= max(round(slope), 1) else None
+
+
+def _terms_for(sizes: Series, amounts: Series) -> Terms:
+    fit = None if len(sizes) < 2 or 0 in amounts else shape_fit(sizes, amounts)
+    return fit.terms if fit else estimate(sizes, amounts)
 
 
 def _fullest_by_site(parts: Sequence[Part]) -> dict[Site, _Fullest]:
     changes: dict[int, Counter[Site]] = defaultdict(Counter)
-    for slot, amount, _ in parts:
+    for slot, amount, *_ in parts:
         changes[slot.start][slot.site] += amount
         changes[slot.end][slot.site] -= amount
     fullest: dict[Site, _Fullest] = {}
