@@ -34,7 +34,7 @@ _OPENING = re.compile(
     rf'\s*\{{(?:\s*"(?:{VERSION_KEY}|test_file)"\s*:\s*(?:\d+|{_TEXT})\s*,){{0,2}}\s*"tests"\s*:'
     rf'(?:\s*\{{\s*{_TEXT}\s*:){{3}}\s*\{{\s*"(?:{"|".join(ENTRY_KEYS)})"'
 )
-_CONFLICT = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_CONFLICT = re.compile(r"^(<{7}|\|{7}|={7}|>{7})", re.MULTILINE)
 _encode = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -42,6 +42,17 @@ class BaselineFile(NamedTuple):
     entries: Mapping[EntryKey, Entry]
     test_file: str | None = None
     """From the root directory. Only a file that names it can be known to have lost its tests."""
+
+
+class MergeConflictError(BaselineError):
+    """A baseline file has git's conflict markers."""
+
+    def __init__(self, line: int) -> None:
+        super().__init__(
+            f"line {line}: an unresolved merge conflict. Mend the file with pytest "
+            "--torchmem-update, which keeps the entries of both sides."
+        )
+        self.line = line
 
 
 def dumps(contents: BaselineFile) -> str:
@@ -73,9 +84,9 @@ def check_ends(head: str, tail: str) -> None:
     if version := re.match(rf'\s*\{{\s*"{VERSION_KEY}"\s*:\s*(\d{{1,9}})', head):
         _refuse_newer(int(version[1]))
     if not _OPENING.match(head):
-        problem = _merge_conflict(head) or "it does not begin like a baseline file"
-        raise BaselineError(f"{problem}. {REMEDY}")
-    if not tail.rstrip().endswith("}"):
+        _refuse_conflict(head)
+        raise BaselineError(f"it does not begin like a baseline file. {REMEDY}")
+    if not (tail.rstrip().endswith("}") or _CONFLICT.search(tail)):
         raise BaselineError(f"it is cut short, or has other text at its end. {REMEDY}")
 
 
@@ -116,19 +127,22 @@ def _refuse_newer(version: object) -> None:
         )
 
 
-def _merge_conflict(text: str, near: int = 0) -> str:
-    if marker := _CONFLICT.search(text, max(0, near - 2**20), near + 2**20):
-        line = text.count("\n", 0, marker.start()) + 1
-        return f"line {line}: an unresolved merge conflict"
-    return ""
+def _refuse_conflict(text: str, near: int | None = None) -> None:
+    start, end = (0, len(text)) if near is None else (max(0, near - 2**20), near + 2**20)
+    if marker := _CONFLICT.search(text, start, end):
+        raise MergeConflictError(text.count("\n", 0, marker.start()) + 1) from None
 
 
 def _parse(data: bytes | str) -> object:
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        conflict = _merge_conflict(error.doc, error.pos)
-        problem = conflict or f"line {error.lineno}: not JSON ({error.msg})"
+        _refuse_conflict(error.doc, error.pos)
+        problem = f"line {error.lineno}: not JSON ({error.msg})"
+    except BaselineError:
+        # A key that git has repeated may come before its first marker.
+        _refuse_conflict(data if isinstance(data, str) else data.decode("latin-1"))
+        raise
     except RecursionError:
         problem = f"it is {TOO_DEEP}"
     except ValueError as error:

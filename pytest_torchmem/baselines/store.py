@@ -3,20 +3,19 @@
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from pytest_torchmem.baselines import file_format
 from pytest_torchmem.baselines.entries import Entry, EntryKey, FirstCall
-from pytest_torchmem.baselines.file_format import BaselineFile
+from pytest_torchmem.baselines.file_format import BaselineFile, MergeConflictError
+from pytest_torchmem.baselines.locking import locked
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.text.tables import short_path
 from pytest_torchmem.text.units import BYTES
 
 _LOCK = ".torchmem.lock"
-_LOCK_TIMEOUT = 120  # Seconds.
 _END_BYTES = 2**20
 """A larger file is parsed only if this much of each end looks like a baseline file."""
 
@@ -24,8 +23,9 @@ _END_BYTES = 2**20
 class BaselineStore:
     """Files are named by their path inside the directory, and read once."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, *, mends: bool = False) -> None:
+        """If it ``mends``, a file with conflict markers reads as the merge of its two sides."""
+        self.directory, self._mends = directory, mends
         self._contents: dict[str, BaselineFile | str] = {}
         self._tests: dict[str, dict[str, dict[EntryKey, Entry]]] = {}
         self._devices: dict[str | None, bool] = {}
@@ -51,7 +51,7 @@ class BaselineStore:
     def contents(self, file: str) -> BaselineFile:
         if file not in self._contents:
             try:
-                self._contents[file] = _read(self.directory / file)
+                self._contents[file] = read_file(self.directory / file, mend=self._mends)
             except BaselineError as error:
                 self._contents[file] = str(error)
         contents = self._contents[file]
@@ -84,6 +84,16 @@ class BaselineStore:
                             found.append(entry.first_call)
         return self._first_calls[device]
 
+    def files_to_mend(self) -> list[str]:
+        """Those with conflict markers that `apply` can replace."""
+        found = []
+        for file in self.files():
+            if holds_baselines(path := self.directory / file) and _has_markers(path):
+                with suppress(BaselineError):
+                    self.contents(file)
+                    found.append(file)
+        return found
+
     def apply(
         self, file: str, add: Mapping[EntryKey, Entry], remove: Set[EntryKey], test_file: str | None
     ) -> None:
@@ -95,14 +105,14 @@ class BaselineStore:
             raise _cannot("write", path, problem)
         try:
             # Beside the real file, which links may give a place in several baseline directories.
-            with _locked(Path(os.path.realpath(path)).with_name(_LOCK)):
-                old = _read(path)
+            with locked(Path(os.path.realpath(path)).with_name(_LOCK)):
+                old = read_file(path, mend=self._mends)
                 entries = {k: e for k, e in old.entries.items() if k not in remove} | dict(add)
                 if not entries:
                     path.unlink(missing_ok=True)
-                elif entries != old.entries:
+                elif entries != old.entries or (self._mends and _has_markers(path)):
                     test_file = test_file if add else old.test_file
-                    _write(path, BaselineFile(entries, test_file))
+                    write_file(path, BaselineFile(entries, test_file))
         except TimeoutError:
             raise _cannot("write", path, f"another run does not let go of {_LOCK}.") from None
         except OSError as error:
@@ -145,49 +155,22 @@ def _broken_link(link: Path) -> str:
     return f"{link} is a link to {os.readlink(link)}, which does not exist. Mend or delete it."
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """A lock between processes that leaves no file behind. It may raise ``TimeoutError``."""
-    # filelock brings in asyncio and sqlite3, which a run that writes nothing should not pay for.
-    from filelock import FileLock
-
-    lock = FileLock(path, timeout=_LOCK_TIMEOUT)
-    while True:
-        # A lock on a file that its last holder has just deleted keeps nobody out. If the file
-        # that we hold open is still at the path afterwards, it is the one that got locked.
-        with _opened_in_new_folder(path) as pinned, suppress(FileNotFoundError):
-            lock.acquire()
-            if os.path.samestat(os.fstat(pinned.fileno()), path.stat()):
-                break
-        lock.release()
-    try:
-        yield
-    finally:
-        # Windows refuses while the file is open; there, filelock deletes it.
-        with suppress(OSError):
-            path.unlink()
-        lock.release()
-
-
-def _opened_in_new_folder(path: Path, attempts: int = 10) -> BinaryIO:
-    """Another run may delete the folder, for being empty, just after it was made."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("ab")
-    except (FileNotFoundError, FileExistsError):
-        if not attempts:
-            raise
-        return _opened_in_new_folder(path, attempts - 1)
-
-
-def _read(path: Path) -> BaselineFile:
+def read_file(path: Path, *, mend: bool = False) -> BaselineFile:
+    """A file that does not exist has no entries."""
     try:
         _check_size(size := path.stat().st_size)
         if not path.is_file():
             raise BaselineError("it is not a plain file.")
-        if size > _END_BYTES:
-            file_format.check_ends(*_ends_of(path))
-        return file_format.loads(path.read_bytes())
+        try:
+            if size > _END_BYTES:
+                file_format.check_ends(*_ends_of(path))
+            return file_format.loads(path.read_bytes())
+        except MergeConflictError as conflict:
+            if not mend:
+                raise
+            from pytest_torchmem.baselines.conflict_markers import mended
+
+            return mended(path, conflict)
     except FileNotFoundError:
         if problem := _broken_link(path) if path.is_symlink() else why_unreachable(path.parent):
             raise _cannot("read", path, problem) from None
@@ -198,6 +181,13 @@ def _read(path: Path) -> BaselineFile:
         raise _cannot("read", path, "there is not enough memory for it.") from None
     except BaselineError as error:
         raise _cannot("read", path, str(error)) from None
+
+
+def _has_markers(path: Path) -> bool:
+    with suppress(OSError):
+        if path.stat().st_size <= file_format.MAX_BYTES:
+            return b"\n>>>>>>>" in path.read_bytes().replace(b"\0", b"")
+    return False
 
 
 def _ends_of(path: Path) -> tuple[str, str]:
@@ -213,7 +203,7 @@ def _ascii_in(data: bytes) -> str:
     return data.decode("ascii", "ignore").replace("\0", "")
 
 
-def _write(path: Path, contents: BaselineFile) -> None:
+def write_file(path: Path, contents: BaselineFile) -> None:
     """Atomic: if the process is killed, either the old file or the new one is there, whole."""
     try:
         data = file_format.dumps(contents).encode()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
+from pytest_torchmem.baselines.directory import why_no_report_at
 from pytest_torchmem.reports.formats import RENDERERS, names_no_format
 
 if TYPE_CHECKING:
@@ -124,6 +125,8 @@ def parse_reports(
         paths.append(path := Path(text.strip()).expanduser().absolute())
         if path.suffix.lower() not in RENDERERS:
             raise click.UsageError(f"--report: {names_no_format(text)}")
+        if problem := why_no_report_at(path, None):
+            raise click.UsageError(f"--report: {text!r} {problem}")
         try:
             try_writing(path)
         except OSError as error:

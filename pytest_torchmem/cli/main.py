@@ -8,10 +8,11 @@ from typing import Any, NoReturn, TypeVar
 
 import click
 
-from pytest_torchmem.cli import arguments
+from pytest_torchmem.cli import arguments, review_commands
 from pytest_torchmem.cli.arguments import Program, ProgramCommand
 from pytest_torchmem.cli.output import NO_VERDICT, say
-from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.errors import BaselineError, MeasurementError, SettingError
+from pytest_torchmem.git.errors import GitError
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _GPU_HELP = "One of `torchmem gpus`, or several of a kind: '4x h100'."
@@ -56,7 +57,11 @@ def _program_options(command: _Command) -> _Command:
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="pytest-torchmem")
 def torchmem() -> None:
-    """Find out whether an unmodified PyTorch program fits a GPU, without having one."""
+    """Find out whether a PyTorch program fits a GPU, and review the baselines that git has."""
+
+
+for _command in (review_commands.diff, review_commands.log, review_commands.merge):
+    torchmem.add_command(_command)
 
 
 @torchmem.command(cls=ProgramCommand, short_help="Say whether a program fits a GPU.")
@@ -146,6 +151,13 @@ def gpus() -> int:
     return 0
 
 
+def _say_error(text: str) -> None:
+    """It may quote a revision, a path or a damaged file."""
+    from pytest_torchmem.text.tables import printable
+
+    say(f"error: {printable(text)}")
+
+
 def main() -> NoReturn:
     """Python's own status for an exception is 1, which here would say "does not fit"."""
     try:
@@ -153,7 +165,9 @@ def main() -> NoReturn:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.ClickException as error:
-        say(f"error: {error.format_message()}")
+        _say_error(error.format_message())
+    except (BaselineError, GitError, SettingError) as error:
+        _say_error(str(error))
     except MeasurementError as error:
         say(f"error: {error}")
     except (click.Abort, KeyboardInterrupt):

@@ -15,3 +15,8 @@ def say(first: str, rest: Sequence[str] = (), status: int | None = None) -> None
     click.echo(line if status is None else click.style(line, _COLORS[status], bold=True), err=True)
     for line in rest:
         click.echo(line, err=True)
+
+
+def print_result(text: str) -> None:
+    """For a command that runs no program. In UTF-8, which a locale such as C could not print."""
+    click.echo(text.encode(), nl=False)

@@ -20,6 +20,7 @@ from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.measurement import Measurement, figures_of
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in
 from pytest_torchmem.notes import OLDER_RELEASE, OTHER_ENVIRONMENT, Note
+from pytest_torchmem.plugin.detection import AGAINST_PLUGIN
 from pytest_torchmem.plugin.markers import MarkerSettings
 from pytest_torchmem.plugin.node_ids import command_for, location_of, name_in_file
 from pytest_torchmem.plugin.options import Options
@@ -142,6 +143,7 @@ class ItemChecker:
         # If a baseline from another environment is an error, an update replaces it.
         elif self._markers.baseline and (
             errors
+            or (baseline and baseline.conflict)
             or any(one.is_outdated for one in each)
             or variation.tells_more(merged.entry, baseline, len(runs))
         ):
@@ -152,6 +154,8 @@ class ItemChecker:
             details = details_of(compared, self._markers.budgets, advice=options.needs_timelines)
         result = result_of(compared, self.result.file, key, details, update, merged.variation)
         self.result.measurements.append(result)
+        if against := self._item.config.pluginmanager.get_plugin(AGAINST_PLUGIN):
+            against.compare(self._item, compared, result, self._markers)
         return compared
 
     def _compare(
@@ -167,6 +171,8 @@ class ItemChecker:
         elif baseline := recorded.get(key):
             changes, excused = self._changes_from(baseline, entry, measurement)
             findings += changes
+            if baseline.conflict and not options.update:
+                findings.append(comparison.overall(Status.MISSING, entry))
             moved = comparison.moved_figures(changes)
             others = environment_notes(baseline, entry, key.device, moved)
             notes += visible(others, options.note_actions)

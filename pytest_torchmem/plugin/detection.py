@@ -4,6 +4,8 @@ import pytest
 
 REPORT_ATTRIBUTE = "torchmem_result"
 """The attribute of a test's report that carries its encoded `ItemResult`."""
+AGAINST_PLUGIN = "torchmem-against"
+"""The name of the `AgainstPlugin`, which only a run with its flag imports."""
 
 
 def uses_torchmem(item: pytest.Item) -> bool:

@@ -4,7 +4,12 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_torchmem.plugin.detection import REPORT_ATTRIBUTE, count_markers, uses_torchmem
+from pytest_torchmem.plugin.detection import (
+    AGAINST_PLUGIN,
+    REPORT_ATTRIBUTE,
+    count_markers,
+    uses_torchmem,
+)
 from pytest_torchmem.plugin.options import Options
 
 _SESSION = "torchmem-session"
@@ -44,7 +49,11 @@ class LazyLoader:
 
         self._loaded = True
         options, register = self._options, self._config.pluginmanager.register
-        store = BaselineStore(options.baseline_dir)
+        if options.against is not None:
+            from pytest_torchmem.plugin.against import AgainstPlugin
+
+            register(AgainstPlugin(self._config, options), AGAINST_PLUGIN)
+        store = BaselineStore(options.baseline_dir, mends=options.update)
         self._runtest = RuntestPlugin(options, store)
         register(self._runtest, "torchmem-runtest")
         if options.repeat > 1:

@@ -1,14 +1,15 @@
 """Command-line and ini options."""
 
 import argparse
-import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import pytest
 
+from pytest_torchmem.baselines.directory import configured_directory, typed_path, why_no_report_at
 from pytest_torchmem.errors import SettingError
 from pytest_torchmem.multiprocess.ranks import launched_rank, plays_first_rank
 from pytest_torchmem.reports.formats import RENDERERS, names_no_format
@@ -55,6 +56,8 @@ class Options(NamedTuple):
     reports: tuple[Path, ...]
     note_actions: dict[str, str]
     """``error``, ``ignore`` or ``default``, by the code of the note."""
+    against: str | None = None
+    """The revision whose baselines the summary and the reports show."""
 
     @property
     def needs_timelines(self) -> bool:
@@ -70,11 +73,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     notes = "fail on notes or hide them by code: 'error:all, ignore:inductor'; the last match wins"
     report = "write a report, as .md, .json or .html by the suffix; may be repeated"
     repeat = "run each measured test N times; an update then records how its figures vary"
+    against = "show each measurement beside its baseline at this git revision, such as origin/main"
     group = parser.getgroup("torchmem", "memory and FLOP regressions in PyTorch code")
     for flag, text in _SWITCHES.items():
         group.addoption(flag, action="store_true", help=text)
     group.addoption("--torchmem-repeat", metavar="N", help=repeat)
     group.addoption("--torchmem-report", action="append", metavar="PATH", help=report)
+    group.addoption("--torchmem-against", metavar="REV", help=against)
     group.addoption("--torchmem-tolerance", metavar="TOLERANCE", help=tolerance.replace("%", "%%"))
     group.addoption("--torchmem-baseline-dir", metavar="DIR", help=directory)
     group.addoption("--torchmem-notes", action="append", metavar="ACTION:CODE", help=notes)
@@ -118,7 +123,8 @@ def read_options(config: pytest.Config) -> Options:
     prune = prune or prune_uncollected
     repeat = _repeat(config.option.torchmem_repeat)
     compare = any((config.option.torchmem, update, prune, strict, measure_all, reports, repeat))
-    if compare:
+    against = config.option.torchmem_against
+    if compare := compare or against is not None:
         from pytest_torchmem.baselines.store import why_unreachable
 
         if problem := why_unreachable(baseline_dir):
@@ -135,6 +141,7 @@ def read_options(config: pytest.Config) -> Options:
         tolerances=tolerances,
         reports=reports,
         note_actions=actions,
+        against=against and against.strip(),
     )
 
 
@@ -196,35 +203,21 @@ def _parse(where: str, parse: Callable[[Any], _Parsed], value: object) -> _Parse
 
 def _baseline_dir(config: pytest.Config) -> Path:
     if config.option.torchmem_baseline_dir:
-        return _path(config.invocation_params.dir, config.option.torchmem_baseline_dir)
-    text: str = _ini(config, "torchmem_baseline_dir") or "baselines"
-    # A directory that is misread has no baselines, and then every measurement passes as new.
-    if re.search(r"""^\s*["']|\s[#;]""", text):
-        raise pytest.UsageError(
-            f"torchmem_baseline_dir: the quotes or the comment in {text!r} would be part of the "
-            "directory's name. Write only the path."
-        )
-    # The ini file is shared between Windows and other systems.
-    return _path(config.rootpath, text.replace("\\", "/"))
+        return typed_path(config.invocation_params.dir, config.option.torchmem_baseline_dir)
+    name = "torchmem_baseline_dir"
+    return _parse(name, partial(configured_directory, config.rootpath), _ini(config, name))
 
 
 def _report_paths(config: pytest.Config, baseline_dir: Path) -> tuple[Path, ...]:
     paths = []
     for text in config.option.torchmem_report or ():
-        paths.append(path := _path(config.invocation_params.dir, text))
+        paths.append(path := typed_path(config.invocation_params.dir, text))
         suffix = path.suffix.lower()
         if suffix not in RENDERERS:
             raise pytest.UsageError(f"--torchmem-report: {names_no_format(text)}")
-        if suffix == ".json" and path.is_relative_to(baseline_dir):
-            raise pytest.UsageError(
-                f"--torchmem-report: {text!r} is in the baseline directory, where it could "
-                "replace a baseline or be taken for one."
-            )
+        if problem := why_no_report_at(path, baseline_dir):
+            raise pytest.UsageError(f"--torchmem-report: {text!r} {problem}")
     return tuple(dict.fromkeys(paths))
-
-
-def _path(base: Path, text: str) -> Path:
-    return Path(os.path.normpath(base / os.path.expanduser(text.strip())))
 
 
 def _ini(config: pytest.Config, name: str, form: str = "one quoted text") -> Any:

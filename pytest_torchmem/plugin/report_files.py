@@ -39,7 +39,12 @@ class ReportFilesPlugin:
         if (changes := self._session.changes) is None:
             return
         passed = session.exitstatus == pytest.ExitCode.OK
-        report = Report(self._session.results, changes, passed, len(self._failed))
+        results, against, mended = (
+            self._session.results,
+            self._session.against,
+            self._session.mended,
+        )
+        report = Report(results, changes, passed, len(self._failed), against, mended)
         for path in self._paths:
             try:
                 write_report(path, report)

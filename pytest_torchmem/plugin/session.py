@@ -3,21 +3,27 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_torchmem.baselines.entries import Entry, EntryKey
+from pytest_torchmem.baselines.merging import conflicts_in
 from pytest_torchmem.baselines.pruning import UnusedEntry, unused_by_missing_files
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.checks.results import BaselineChanges, ItemResult
 from pytest_torchmem.errors import BaselineError
 from pytest_torchmem.multiprocess.serialization import decode
+from pytest_torchmem.plugin.detection import AGAINST_PLUGIN
 from pytest_torchmem.plugin.options import Options
 from pytest_torchmem.plugin.result_collector import ResultCollector
 from pytest_torchmem.plugin.stale_entries import WORKER_OUTPUT, Uncollected
 from pytest_torchmem.reports.summary import Summary
 from pytest_torchmem.text.tables import short_path
+
+if TYPE_CHECKING:
+    from pytest_torchmem.review.against import RevisionResults
 
 _DRY_RUNS = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
 _ABORTED = (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
@@ -42,6 +48,9 @@ class SessionPlugin:
         self.results: list[ItemResult] = []
         self.changes: BaselineChanges | None = None
         """Both are set when the session finishes. A dry run leaves ``changes`` as ``None``."""
+        self.against: RevisionResults | None = None
+        self.mended: dict[str, list[EntryKey]] = {}
+        """The files that had conflict markers, with the entries that are still conflicts."""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._collector.add(report)
@@ -66,7 +75,9 @@ class SessionPlugin:
         aborted = self._interrupted or session.exitstatus in _ABORTED
         if not aborted:
             self._find_unused_entries(changes, config)
-        self._write(changes)
+        self._write(changes, self._store.files_to_mend() if options.update else [])
+        if against := config.pluginmanager.get_plugin(AGAINST_PLUGIN):
+            self.against = against.results(self.results)
         if options.strict and not aborted:
             if not self._store.has_any():
                 changes.errors.append(f"--torchmem-strict: {changes.directory} has no baselines.")
@@ -93,7 +104,7 @@ class SessionPlugin:
         if options.prune or options.strict:
             changes.errors += sorted(set().union(*(one.errors for one in processes)))
 
-    def _write(self, changes: BaselineChanges) -> None:
+    def _write(self, changes: BaselineChanges, to_mend: Sequence[str]) -> None:
         added: dict[str, dict[EntryKey, Entry]] = defaultdict(dict)
         removed: dict[str, list[UnusedEntry]] = defaultdict(list)
         test_files = {result.file: result.test_file for result in self.results}
@@ -105,7 +116,7 @@ class SessionPlugin:
                     changes.not_saved += 1
         for unused in changes.stale if self._options.prune else ():
             removed[unused.file].append(unused)
-        for file in sorted({*added, *removed}):
+        for file in sorted({*added, *removed, *to_mend}):
             keys = {unused.key for unused in removed[file]}
             try:
                 self._store.apply(file, added[file], keys, test_files.get(file))
@@ -114,11 +125,14 @@ class SessionPlugin:
             else:
                 changes.written += len(added[file])
                 changes.deleted += removed[file]
+                if file in to_mend:
+                    with suppress(BaselineError):
+                        self.mended[file] = conflicts_in(self._store.contents(file))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         config = terminalreporter.config
         width, verbose = config.get_terminal_writer().fullwidth, config.get_verbosity() > 0
-        summary = Summary(self.results, width, verbose=verbose)
+        summary = Summary(self.results, width, verbose=verbose, against=self.against)
         if self.changes is None:
             # A budget is enforced without any flag, so a note on its figure is shown too.
             summary.add_notes()
@@ -126,6 +140,8 @@ class SessionPlugin:
             summary.add_measurements()
             summary.add_variation()
             summary.add_unmeasured()
+            summary.add_revision()
+            summary.add_mended(self.mended)
             summary.add_baseline_changes(self.changes)
         if summary.lines:
             terminalreporter.write_sep("=", "torchmem")

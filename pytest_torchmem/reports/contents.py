@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from pytest_torchmem.baselines.entries import is_predicted
+from pytest_torchmem.baselines.entries import EntryKey, is_predicted
 from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.checks.report_details import ReportDetails
 from pytest_torchmem.checks.results import BaselineChanges, ItemResult
 from pytest_torchmem.checks.variation import Variation
 from pytest_torchmem.reports.summary import Summary
 from pytest_torchmem.reports.wording import label_of, status_counts
+
+if TYPE_CHECKING:
+    from pytest_torchmem.review.against import RevisionResults
 
 
 class ReportRecord(NamedTuple):
@@ -24,6 +27,18 @@ class ReportRecord(NamedTuple):
     findings: list[Finding]
     details: ReportDetails
     variation: Variation | None = None
+    own_findings: list[Finding] | None = None
+    """If ``findings`` are against a revision: those against the working tree, which decide."""
+
+    @property
+    def accepted(self) -> bool:
+        """It is worse than at the revision, and its test passes."""
+        return self.own_findings is not None and self.passed and self.status.is_bad
+
+    @property
+    def fails_unseen(self) -> bool:
+        """Its test did not pass, which its status does not tell."""
+        return not self.passed and (self.own_findings is not None or not self.status.is_bad)
 
     @property
     def status(self) -> Status:
@@ -49,14 +64,23 @@ class Report:
     """Under ``--torchmem-against``, a sentence that names the revision. It holds users' text."""
 
     def __init__(
-        self, results: Sequence[ItemResult], changes: BaselineChanges, passed: bool, failures: int
+        self,
+        results: Sequence[ItemResult],
+        changes: BaselineChanges,
+        passed: bool,
+        failures: int,
+        against: "RevisionResults | None" = None,
+        mended: Mapping[str, Sequence[EntryKey]] | None = None,
     ) -> None:
         self.changes, self.passed, self.failed_tests = changes, passed, failures
+        self.against, self.compared_with = against, against.sentence if against else ""
         self.unmeasured = {one.test_id: one.unmeasured for one in results if one.unmeasured}
-        self.records = [record for result in results for record in _records_of(result)]
+        self.records = [record for result in results for record in _records_of(result, against)]
         self.records.sort(key=lambda record: (record.findings[0].order, record.test, record.name))
         self.counts_text = status_counts(record.status for record in self.records)
-        summary = Summary(results, sys.maxsize, verbose=True)
+        summary = Summary(results, sys.maxsize, verbose=True, against=against)
+        summary.add_revision()
+        summary.add_mended(mended or {})
         summary.add_baseline_changes(changes)
         summary.add_variation()
         summary.add_unmeasured()
@@ -71,14 +95,17 @@ class Report:
         if (others := self.failed_tests - len(failed)) > 0:
             tests = "1 failed test is" if others == 1 else f"{others} failed tests are"
             return f"{tests} not listed, having no checked measurement. See pytest's output."
-        if not self.passed and not any(record.status.is_bad for record in self.records):
+        if self.against and failed:
+            # Beside a revision, a status does not tell a failure from a change that was accepted.
+            return f"{len(failed)} of these tests did not pass. See pytest's output."
+        if not self.passed and not any(r.status.is_bad and not r.accepted for r in self.records):
             return "The run failed or was cut short, with no regression found. See pytest's output."
         return ""
 
     @property
     def advice(self) -> str:
         """What to do about a change that is intended."""
-        statuses = {finding.status for record in self.records for finding in record.findings}
+        statuses = {f.status for one in self.records for f in one.own_findings or one.findings}
         found = {status for status in statuses if status.fails(strict=self.changes.strict)}
         steps = []
         if Status.OVER_BUDGET in found:
@@ -89,10 +116,13 @@ class Report:
         return f"If a change is intended, {', then '.join(steps)}." if steps else ""
 
 
-def _records_of(result: ItemResult) -> Iterator[ReportRecord]:
-    for one in result.measurements:
+def _records_of(result: ItemResult, against: "RevisionResults | None") -> Iterator[ReportRecord]:
+    for own in result.measurements:
+        beside = against.of(own) if against else None
+        one, decisive = (
+            (beside.shown, own.findings) if beside and not beside.is_own else (own, None)
+        )
         assert one.details is not None
         _, name, device = one.key
-        yield ReportRecord(
-            result.test_id, name, device, result.passed, one.findings, one.details, one.variation
-        )
+        shown = one.findings, one.details, one.variation
+        yield ReportRecord(result.test_id, name, device, result.passed, *shown, decisive)

@@ -31,6 +31,16 @@ def render(report: Report) -> str:
             for file, (test, name, device), _ in stale
         ],
     }
+    if against := report.against:
+        document["against"] = {
+            "revision": against.revision.name,
+            "commit": against.revision.commit,
+            "gone": [
+                {"test": test, "name": key.measurement, "device": key.device, "figures": figures}
+                for test, (_, key), figures in against.gone
+            ],
+            "notes": against.notes,
+        }
     if report.runs:
         document["runs"] = report.runs
     return json.dumps(document, indent=1) + "\n"
@@ -60,7 +70,13 @@ def _measurement(record: ReportRecord) -> dict[str, Any]:
         "notes": details.notes,
         "note_codes": [note.code for note in details.notes],
         "variation": record.variation and record.variation._asdict(),
-    }
+    } | _beside_revision(record)
+
+
+def _beside_revision(record: ReportRecord) -> dict[str, Any]:
+    if record.own_findings is None:
+        return {}
+    return {"accepted": record.accepted, "own_findings": list(map(_finding, record.own_findings))}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:

@@ -1,8 +1,4 @@
-"""The Markdown report, for a pull request's comment or a CI step's summary.
-
-Users' text always goes in a code span or block. Escaping it with backslashes would not stop
-GitHub's mentions, issue links and emoji.
-"""
+"""The Markdown report, for a pull request's comment or a CI step's summary."""
 
 import html
 import re
@@ -12,13 +8,12 @@ from pytest_torchmem.checks.comparison import Status, is_flop_part
 from pytest_torchmem.checks.report_details import Breakdown
 from pytest_torchmem.reports import breakdowns
 from pytest_torchmem.reports.contents import Report, ReportRecord
+from pytest_torchmem.reports.markdown_text import MAX_BYTES, backticks_for, code_span
 from pytest_torchmem.reports.truncation import Section, truncate
 from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of, labels_by_note
 from pytest_torchmem.text.tables import printable, shorten, table, wrap
 from pytest_torchmem.text.units import BYTES
 
-# GitHub's limit is 65,536 characters. Bytes are never fewer, and a bot may add a line of its own.
-_MAX_BYTES = 65_000
 _ROWS = 6
 _LONGEST_NAME = 160
 _LONGEST_NOTE = 600
@@ -32,11 +27,15 @@ def render(report: Report) -> str:
     moved = [record for record in report.records if record.status <= Status.IMPROVED]
     rest = [record for record in report.records if record.status > Status.IMPROVED]
     opening = f"## torchmem: {report.counts_text}\n\n"
+    if against := report.against:
+        name, gone = code_span(str(against.revision), _LONGEST_NAME), len(against.gone)
+        opening += f"Compared with the baselines of {name}."
+        opening += f" **Gone since then: {gone}**, listed at the end." * bool(gone) + "\n\n"
     if report.warning:
         opening += f"**{report.warning}**\n\n"
     advice = re.sub(r"--[\w-]+|memory_budget", r"`\g<0>`", report.advice)
     closing_lines = [shorten(line, _LONGEST_NOTE) + "\n" for line in report.closing_lines]
-    fence = _backticks_for("".join(closing_lines), 3)
+    fence = backticks_for("".join(closing_lines), 3)
     # A short table is left open, unless it would distract from a change.
     folded = bool(moved) or len(rest) > 2 * _ROWS
     others = f"{len(rest)} {'other ' * bool(moved)}measurement{'s' * (len(rest) != 1)}"
@@ -54,22 +53,24 @@ def render(report: Report) -> str:
         Section("notes", "Notes:\n\n", _notes(report.records), "\n"),
         Section("closing lines", f"{fence}text\n", closing_lines, f"{fence}\n\n"),
     ]
-    return truncate(opening, sections, _MAX_BYTES).rstrip() + "\n"
+    return truncate(opening, sections, MAX_BYTES).rstrip() + "\n"
 
 
 def _rows(record: ReportRecord, *, with_cause: bool = False) -> str:
-    name = _code(record.label, _LONGEST_NAME)
+    name = code_span(record.label, _LONGEST_NAME)
     if record.device != "cpu":
-        name += f" on {_code(record.device, _LONGEST_NAME)}"
-    if not (record.passed or record.status.is_bad):
+        name += f" on {code_span(record.device, _LONGEST_NAME)}"
+    if record.fails_unseen:
         name += " (the test did not pass)"
     rows: list[str] = []
     for finding in record.findings:
         if not is_flop_part(finding, record.findings):
             figure, *amounts = cells_of(finding)
             status = STATUS_WORDS[finding.status]
+            if finding.status.is_bad:
+                status = f"**{status}**" + ", accepted" * record.accepted
             cells = [
-                f"**{status}**" if finding.status.is_bad else status,
+                status,
                 "" if rows else name.replace("|", r"\|"),
                 figure + " (predicted)" * record.predicted,
                 *amounts,
@@ -79,7 +80,7 @@ def _rows(record: ReportRecord, *, with_cause: bool = False) -> str:
             if with_cause:
                 causes = () if rows else record.details.causes
                 cells.append(
-                    "; ".join(_code(one, _LONGEST_CAUSE) for one in causes).replace("|", r"\|")
+                    "; ".join(code_span(one, _LONGEST_CAUSE) for one in causes).replace("|", r"\|")
                 )
             rows.append(f"| {' | '.join(cells)} |\n")
     return "".join(rows)
@@ -106,7 +107,7 @@ def _layers(record: ReportRecord) -> str:
     if not text:
         return ""
     name = html.escape(shorten(printable(record.label), _LONGEST_NAME))
-    fence = _backticks_for(text, 3)
+    fence = backticks_for(text, 3)
     return (
         f"<details><summary>Layers and lines of <code>{name}</code></summary>\n\n"
         f"{fence}text\n{text}\n{fence}\n\n</details>\n\n"
@@ -123,20 +124,8 @@ def _tables(figure: str, breakdown: Breakdown, *, compared: bool) -> Iterator[li
 def _notes(records: Sequence[ReportRecord]) -> list[str]:
     items = []
     for text, labels in labels_by_note((one.label, one.details.notes) for one in records).items():
-        who = ", ".join(_code(label, _LONGEST_NAME) for label in labels[:_NAMED_PER_NOTE])
+        who = ", ".join(code_span(label, _LONGEST_NAME) for label in labels[:_NAMED_PER_NOTE])
         if more := len(labels[_NAMED_PER_NOTE:]):
             who += f" and {more} more"
-        items.append(f"- On {who}: {_code(text, _LONGEST_NOTE)}\n")
+        items.append(f"- On {who}: {code_span(text, _LONGEST_NOTE)}\n")
     return items
-
-
-def _code(text: str, width: int) -> str:
-    text = shorten(printable(text), width)
-    ticks = _backticks_for(text, 1)
-    # Markdown takes one space off each end, which keeps the text's own backticks and spaces apart.
-    space = " " if text != text.strip("` ") else ""
-    return f"{ticks}{space}{text}{space}{ticks}"
-
-
-def _backticks_for(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

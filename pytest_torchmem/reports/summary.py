@@ -2,11 +2,11 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from pytest_torchmem.baselines.entries import is_predicted
+from pytest_torchmem.baselines.entries import EntryKey, is_predicted
 from pytest_torchmem.baselines.pruning import UnusedEntry
 from pytest_torchmem.checks.comparison import Finding, Status, is_flop_part
 from pytest_torchmem.checks.results import BaselineChanges, ItemResult, MeasurementResult
@@ -14,6 +14,10 @@ from pytest_torchmem.checks.variation import Variation
 from pytest_torchmem.figures import FLOP_PARTS, unit_of
 from pytest_torchmem.reports.wording import cells_of, label_of, labels_by_note, status_counts
 from pytest_torchmem.text.tables import printable, shorten, table, wrap
+from pytest_torchmem.text.units import BYTES
+
+if TYPE_CHECKING:
+    from pytest_torchmem.review.against import RevisionResults
 
 _MAX_MEASUREMENTS, _MAX_NOTES, _MAX_NAMES = 20, 5, 10
 _HEADERS = ("test", "figure", "baseline", "now", "change")
@@ -25,11 +29,23 @@ _STYLES: dict[Status, _Style] = {Status.IMPROVED: "green", Status.NEW: "cyan"}
 class Summary:
     """Each ``add_`` method appends one part to ``lines``. Unless ``verbose``, long ones are cut."""
 
-    def __init__(self, results: Sequence[ItemResult], width: int, *, verbose: bool) -> None:
+    def __init__(
+        self,
+        results: Sequence[ItemResult],
+        width: int,
+        *,
+        verbose: bool,
+        against: "RevisionResults | None" = None,
+    ) -> None:
         self.lines: list[tuple[str, _Style]] = []
         self._results, self._width, self._verbose = results, width, verbose
-        self._measurements = [measured for result in results for measured in result.measurements]
-        self._measurements.sort(key=lambda one: (one.findings[0].order, one.file, one.key))
+        self._against = against
+        self._own = [measured for result in results for measured in result.measurements]
+        self._failed = {(one.file, one.test) for one in results if against and not one.passed}
+        self._measurements = [against.of(one).shown if against else one for one in self._own]
+        self._measurements.sort(
+            key=lambda one: (not self._has_failed(one), one.findings[0].order, one.file, one.key)
+        )
         self._files_by_test: dict[str, set[str]] = defaultdict(set)
         for measured in self._measurements:
             self._files_by_test[measured.key.test].add(measured.file)
@@ -37,27 +53,33 @@ class Summary:
     def add_measurements(self) -> None:
         """The table, worst first, then the notes and the count of each status."""
         counts = status_counts(measured.findings[0].status for measured in self._measurements)
+        if self._against:
+            self._add_list(self._against.sentence)
         if not self._measurements:
             self.lines.append((counts, "yellow"))
             return
         shown = self._measurements[: None if self._verbose else _MAX_MEASUREMENTS]
         rows: list[tuple[list[str], _Style]] = []
+        below: dict[int, list[str]] = {}
         for measured in shown:
             findings = measured.findings
             if not self._verbose:
                 main = [finding for finding in findings if not is_flop_part(finding, findings)]
                 findings = main if len(rows) < _MAX_MEASUREMENTS else findings[:1]
             for index, finding in enumerate(findings):
-                style = "red" if finding.status.is_bad else _STYLES.get(finding.status)
+                style = self._style(measured, finding)
                 rows.append((["" if index else self._label(measured), *cells_of(finding)], style))
                 if self._verbose and not index:
                     rows += [(cells, None) for cells in _layer_rows(measured)]
+            below[len(rows) - 1] = self._explanation(measured)
 
         others = table([cells[1:] for cells, _ in rows], "<>>>", _HEADERS[1:])
         room = max(12, self._width - 2 - max(map(len, others)))
         cut = [[shorten(printable(cells[0]), room), *cells[1:]] for cells, _ in rows]
         header, *texts = table(cut, "<<>>>", _HEADERS)
-        self.lines += [(header, "bold"), *zip(texts, (style for _, style in rows), strict=True)]
+        self.lines.append((header, "bold"))
+        for index, (text, (_, style)) in enumerate(zip(texts, rows, strict=True)):
+            self.lines += [(text, style), *((line, None) for line in below.get(index, ()))]
         if more := len(self._measurements) - len(shown):
             self.lines.append((f"and {more} more; -v shows all, with their layers", None))
         self.add_notes()
@@ -98,9 +120,35 @@ class Summary:
             tests = [result.test_id for result in self._results if result.unmeasured == reason]
             self._add_list(f"{len(tests)} not measured: {reason}", "yellow", tests)
 
+    def add_revision(self) -> None:
+        """What ``--torchmem-against`` has to say besides the table."""
+        if not (against := self._against):
+            return
+        name = printable(against.revision.name)
+        if own := [self._label(one) for one in self._own if against.of(one).is_own]:
+            title = f"{len(own)} shown beside the working tree's baseline, for failing against it"
+            self._add_list(title, "red", own)
+        gone = [
+            f"{label_of(test, key.measurement)} on {key.device}"
+            + (f" (peak {BYTES.format(figures['peak'])})" if "peak" in figures else "")
+            for test, (_, key), figures in against.gone
+        ]
+        if gone:
+            verb = "is" if len(gone) == 1 else "are"
+            self._add_list(f"{_baselines(len(gone))} of {name} {verb} gone", "yellow", gone)
+        for note in against.notes:
+            self._add_list(printable(note), "yellow")
+
+    def add_mended(self, mended: Mapping[str, Sequence[EntryKey]]) -> None:
+        for file in mended:
+            self._add_list(f"mended the merge conflict in {printable(file)}", "bold")
+        if left := [UnusedEntry(file, key) for file, keys in mended.items() for key in keys]:
+            title = f"{len(left)} kept as a conflict, to fail until --torchmem-update records it"
+            self._add_list(title, "yellow", _entry_names(left))
+
     def add_baseline_changes(self, changes: BaselineChanges) -> None:
         add, directory = self._add_list, changes.directory
-        statuses = {found.status for measured in self._measurements for found in measured.findings}
+        statuses = {found.status for measured in self._own for found in measured.findings}
         if changes.update:
             add(f"wrote {_baselines(changes.written)} to {directory}", "bold")
             if changes.not_saved:
@@ -130,6 +178,30 @@ class Summary:
             shown.append(f"and {more} more; -v shows all")
         self.lines += [(text, style) for text in wrapped]
         self.lines += [(f"  {name}", None) for name in shown]
+
+    def _has_failed(self, measured: MeasurementResult) -> bool:
+        """Known only under ``--torchmem-against``, where the findings do not tell."""
+        return (measured.file, measured.key.test) in self._failed
+
+    def _style(self, measured: MeasurementResult, finding: Finding) -> _Style:
+        if self._has_failed(measured):
+            return "red"
+        if finding.status.is_bad:
+            return "yellow" if self._against else "red"
+        return _STYLES.get(finding.status)
+
+    def _explanation(self, measured: MeasurementResult) -> list[str]:
+        """A test that passes has no failure to give the cause of a change since the revision."""
+        if not self._against:
+            return []
+        texts = [f"cause: {cause}" for cause in self._against.of(measured).causes]
+        if self._has_failed(measured):
+            texts.append("the test did not pass")
+        elif measured.findings[0].status.is_bad:
+            texts.append("accepted: the test passes")
+        return [
+            line for text in texts for line in wrap(f"  {printable(text)}", self._width, "    ")
+        ]
 
     def _label(self, measured: MeasurementResult) -> str:
         """The name of the test, with its file only if another file has a test of that name."""

@@ -1,0 +1,1 @@
+"""Reads a git repository, and changes nothing in it."""

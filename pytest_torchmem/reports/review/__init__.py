@@ -1,0 +1,1 @@
+"""What ``torchmem diff`` and ``torchmem log`` print and write."""
