@@ -32,9 +32,10 @@ class GrowingLine(NamedTuple):
 
     degree: int
     amount: int
-    """At the largest size that was measured."""
+    """The most that its parts of that degree hold at once, at the largest measured size."""
     operator: str
     layer: str | None
+    """Of those that run the line, the one in which it grows the fastest."""
     filename: str | None
     lineno: int | None
     text: str

@@ -1,12 +1,12 @@
 """Makes each figure's `Curve`, and the notes on those that are estimates."""
 
-import linecache
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 from pytest_torchmem import notes
+from pytest_torchmem.analysis.scaling.lines import growing_lines
 from pytest_torchmem.analysis.scaling.polynomials import (
     Terms,
     as_polynomial,
@@ -15,17 +15,15 @@ from pytest_torchmem.analysis.scaling.polynomials import (
     upper_envelope,
     value_at,
 )
-from pytest_torchmem.analysis.scaling.replay import FittedFigure, FittedPart, replay
+from pytest_torchmem.analysis.scaling.replay import FittedFigure, replay
 from pytest_torchmem.analysis.scaling.samples import FigureSample, Part, SizeSample
 from pytest_torchmem.analysis.scaling.series import Certainty
 from pytest_torchmem.analysis.scaling.sites import first_difference, fit_by_site
-from pytest_torchmem.curves import FEWEST_SIZES, Curve, GrowingLine
+from pytest_torchmem.curves import FEWEST_SIZES, Curve
 from pytest_torchmem.figures import parts_of
 from pytest_torchmem.measurement import figures_of
 from pytest_torchmem.notes import Note
 from pytest_torchmem.text.tables import short_path
-
-_LINES_KEPT = 10
 
 
 class _Reason(NamedTuple):
@@ -90,7 +88,7 @@ def curves_from(samples: Sequence[SizeSample]) -> tuple[dict[str, Curve], list[N
             max(map(degree_of, fitted[figure].envelope)),
             tuple(map(as_polynomial, fitted[figure].envelope)),
             figure not in reasons,
-            _growing_lines(fitted[figure].parts),
+            growing_lines(fitted[figure].parts),
         )
         for figure in figures_of(largest)
         if figure in fitted
@@ -165,36 +163,3 @@ def _notes_on(reasons: dict[str, _Reason]) -> list[Note]:
         reason = reason.format(where)
         found.append(notes.ESTIMATED_GROWTH.format(figures=listed, reason=reason, remedy=remedy))
     return found
-
-
-def _growing_lines(fitted: Sequence[FittedPart]) -> tuple[GrowingLine, ...]:
-    """Each operator, line and layer that grows, by the most that it holds at once."""
-    groups = defaultdict(list)
-    for one in fitted:
-        if degree_of(one.fit.terms):
-            groups[one.part.slot.site.operator, one.part.slot.layer, one.part.line].append(one)
-    ranked = []
-    for (operator, layer, line), members in groups.items():
-        degree = max(degree_of(one.fit.terms) for one in members)
-        highest = [one for one in members if degree_of(one.fit.terms) == degree]
-        alive = _fullest([one.part for one in highest])
-        rate = sum(highest[index].fit.terms[-1] for index in alive)
-        amount = sum(highest[index].part.amount for index in alive)
-        filename, lineno = line or (None, None)
-        text = linecache.getline(*line).strip() if line else ""
-        ranked.append((rate, GrowingLine(degree, amount, operator, layer, filename, lineno, text)))
-    ranked.sort(key=lambda one: (-one[1].degree, -one[0]))
-    return tuple(line for _, line in ranked[:_LINES_KEPT])
-
-
-def _fullest(parts: Sequence[Part]) -> list[int]:
-    """The positions of those that are alive when they add up to the most."""
-    changes: dict[int, int] = defaultdict(int)
-    for slot, amount, *_ in parts:
-        changes[slot.start] += amount
-        changes[slot.end] -= amount
-    total, totals = 0, {}
-    for moment in sorted(changes):
-        totals[moment] = total = total + changes[moment]
-    moment = max(totals, key=totals.__getitem__)
-    return [index for index, one in enumerate(parts) if one.slot.start <= moment < one.slot.end]

@@ -26,7 +26,6 @@ from pytest_torchmem.analysis.scaling.series import (
     Fit,
     Series,
     estimate,
-    exact_fit,
     shape_fit,
 )
 
@@ -91,9 +90,9 @@ def _steady_terms(points: Points, *, follows_data: bool) -> Terms | None:
     if not follows_data:
         return _terms_for(sizes, amounts)
     # A few random counts may lie on a parabola, but then their slope is that of a line.
-    terms = exact_fit(sizes, amounts)
+    fit = shape_fit(sizes, amounts)
     slope, _ = log_slope([one for one in points if one[1]])
-    return terms if terms and degree_of(terms) <= max(round(slope), 1) else None
+    return fit.terms if fit and degree_of(fit.terms) <= max(round(slope), 1) else None
 
 
 def _terms_for(sizes: Series, amounts: Series) -> Terms:

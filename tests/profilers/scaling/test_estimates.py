@@ -46,6 +46,7 @@ def branching(n):
         (lambda n: torch.ones(n, min(n, 32)), SIZES, 1, 6400 * 32, "no polynomial"),
         (lambda n: torch.ones(n + 1, n + 1), [4, 8, 12], 2, 6401**2, "too few sizes"),
         (lambda n: torch.ones(n, n, n), [4, 5, 7], 3, 6400**3, "too few sizes"),
+        (lambda n: torch.ones(n, n)[0, :1].nonzero(), SIZES[:3], 2, 6400**2, "depends on the data"),
         (lambda n: torch.ones(100 - n), SIZES, 0, 20, "falls as n grows"),
     ],
 )
@@ -126,7 +127,7 @@ def experts(n, data):
     data.kept = [rows[choices == expert].exp() for expert in range(2)]
 
 
-@pytest.mark.parametrize("seeds", [4, pytest.param(100, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("seeds", [3, pytest.param(100, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("step", [masked, masked_alike_in_each_call, random_length, experts])
 def test_chance_does_not_move_a_degree(step, seeds):
     found = set()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_torchmem import measure_scaling, measure_steps
+from pytest_torchmem import measure_scaling, measure_steps, simulate
 from pytest_torchmem.curves import Curve
 from pytest_torchmem.measurement import curves_of
 from pytest_torchmem.multiprocess.serialization import decode, encode
@@ -44,7 +44,9 @@ def test_a_curve_keeps_only_what_is_ever_the_largest_and_crosses_processes():
     assert pickle.loads(pickle.dumps(growth)).predict("peak", 1000) == 4 * 1000**2
 
 
-@pytest.mark.parametrize("clears", ["to none", "to zero", "never"])
+@pytest.mark.parametrize(
+    "clears", ["to none", pytest.param("to zero", marks=pytest.mark.sweep), "never"]
+)
 def test_a_training_step_with_state_that_its_first_call_makes(clears):
     model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -69,7 +71,7 @@ def test_it_names_the_line_and_the_layer_of_the_highest_degree():
         def forward(self, x):
             return (x @ x.T).sum() + x
 
-    model = nn.Sequential(nn.Linear(8, 512), Scores(), nn.Linear(512, 8))
+    model = nn.Sequential(nn.Linear(8, 512), Scores(), Scores(), nn.Linear(512, 8))
     growth = measure_scaling(lambda n: model(torch.ones(n, 8)), model, sizes=TINY)
     first, second, *_ = curve_of(growth, "peak").lines
     assert (first.degree, first.amount, first.layer) == (2, 16 * 16 * 4, "1")
@@ -130,3 +132,12 @@ def test_what_differs_by_size_and_leaves_the_figures_exact(step, sizes, elements
 def test_a_note_of_a_smaller_size_is_kept():
     growth = measure_scaling(lambda n: n == 4 and torch.fft.fft(torch.ones(n)), sizes=TINY)
     assert "uncounted-flops" in [note.code for note in growth.notes]
+
+
+def test_the_bytes_that_collectives_send():
+    with simulate(world_size=4):
+        growth = measure_scaling(
+            lambda n: torch.distributed.all_reduce(torch.ones(n, 8, device="cuda")), sizes=[2, 3, 4]
+        )
+    assert growth.predict("communication", 1000) == 1000 * 8 * 4
+    assert growth.is_exact("communication")
