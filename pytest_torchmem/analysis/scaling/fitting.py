@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.scaling.lines import growing_lines
+from pytest_torchmem.analysis.scaling.operators import QUERIES_PER_BLOCK
 from pytest_torchmem.analysis.scaling.polynomials import (
     Terms,
     as_polynomial,
@@ -141,7 +142,12 @@ def _reason_in(found: FittedFigure) -> _Reason | None:
     worst = max(found.parts, key=lambda one: (one.fit.certainty, one.part.amount), default=None)
     if worst is None or worst.fit.certainty is Certainty.EXACT:
         return None
-    return _BY_CERTAINTY[worst.fit.certainty]._replace(where=_where(worst.part))
+    why = _BY_CERTAINTY[worst.fit.certainty]._replace(where=_where(worst.part))
+    if padding := worst.part.padding:
+        # The user cannot be expected to know a kernel's blocks.
+        lengths = f"Use sequence lengths that are multiples of {QUERIES_PER_BLOCK}."
+        return why._replace(remedy=lengths if padding.unpadded else _MEASURE_NEARER)
+    return why
 
 
 def _where(part: Part | None) -> str:

@@ -14,7 +14,7 @@ _SIZED_BY_VALUES = (
 )
 _EFFICIENT_ATTENTION = "aten::_scaled_dot_product_efficient_attention"
 _ONEDNN_RNN = "aten::mkldnn_rnn_layer"
-_QUERIES_PER_BLOCK = 32
+QUERIES_PER_BLOCK = 32
 
 
 class Padding(NamedTuple):
@@ -71,7 +71,7 @@ class OperatorWatch:
             return
         # The log of each query's sum of exponentials, in float32.
         *heads, queries, _ = shape
-        padded = 4 * prod(heads) * (queries + -queries % _QUERIES_PER_BLOCK)
+        padded = 4 * prod(heads) * (queries + -queries % QUERIES_PER_BLOCK)
         # The output may be as large at one size, but a padding counts only if every size has it.
         for result in results:
             if result.size == padded:

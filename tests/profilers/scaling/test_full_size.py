@@ -59,6 +59,7 @@ def check(build, sizes, degree, *, is_exact=True):
     growth = measure_scaling(step, model, optimizer, sizes=sizes)
     assert (growth.degree("activations"), growth.degree("flops")) == (degree, 2)
     assert (growth.is_exact("peak"), not estimates_in(growth)) == (is_exact, is_exact)
+    assert all("multiples of 32" in note for note in estimates_in(growth))
     assert_predicts(growth, step, model, optimizer, n=100 * sizes[-1])
 
 
