@@ -4,14 +4,18 @@
 - Any other ``python`` block is run, in a namespace that the page's blocks share. A ``text`` block
   right after it is what it prints.
 - A ``console`` block holds ``$ pytest ...`` and ``$ torchmem ...`` commands, each with its output.
+  ``$ git ...`` and ``$ echo ...`` go to a shell, without this machine's configuration of git.
 - A block that starts a virtual GPU runs in a new process, and only with the CUDA build of torch.
 - In printed text, spacing is free, lines may be left out, and ``...`` stands for anything.
 """
 
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +26,7 @@ from pytest_torchmem.notes import NOTES
 from pytest_torchmem.virtual_gpu.settings import ENVIRONMENT_VARIABLE
 from tests.support.programs import torchmem
 from tests.support.ranks import LOOPBACK
+from tests.support.repositories import isolate_git
 from tests.test_public_api import FUNCTIONS
 
 ROOT = Path(__file__).parent.parent
@@ -29,6 +34,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 FILE_NAME = re.compile(r"# ([\w/.]+\.\w+)\n")
 STARTS_A_GPU = {"console": r"--torchmem-gpu|\$ torchmem (run|fit)", "python": r"use_virtual_gpu\("}
+
+
+@pytest.fixture(autouse=True)
+def git_for_examples(monkeypatch, tmp_path_factory):
+    isolate_git(monkeypatch, tmp_path_factory.getbasetemp())
+    # git finds the merge driver there.
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 def assert_printed(expected, printed):
@@ -42,6 +54,11 @@ def assert_printed(expected, printed):
 def run_commands(session, run_pytest):
     for command, expected in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", session, re.M):
         words = shlex.split(command)
+        if words[0] in ("git", "echo"):
+            done = subprocess.run(command, shell=True, capture_output=True, text=True)
+            assert_printed(expected, f"{done.stderr}\n{done.stdout}")
+            assert done.returncode == ("CONFLICT" in expected), command
+            continue
         if words[0] == "torchmem":
             ran = torchmem(Path.cwd(), *words[1:])
             assert_printed(expected, f"{ran.stderr}\n{ran.stdout}")

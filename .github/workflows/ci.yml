@@ -62,16 +62,21 @@ jobs:
   examples:
     runs-on: ubuntu-latest
     timeout-minutes: 15
+    env:
+      BASE: >-
+        ${{ github.base_ref && format('origin/{0}...HEAD', github.base_ref) ||
+        !github.event.created && !github.event.forced && github.event.before || 'HEAD' }}
     steps:
       - uses: actions/checkout@v6
         with:
+          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install torch==2.13.0 .
       - run: >-
-          pytest examples --torchmem-strict
+          pytest examples --torchmem-strict --torchmem-against="$BASE"
           --torchmem-report=reports/torchmem.md
           --torchmem-report=reports/torchmem.html
       - name: Show the report

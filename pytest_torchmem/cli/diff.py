@@ -34,7 +34,12 @@ def show_diff(names: Sequence[str], named_dir: str | None, form: str, *, exit_co
     # Otherwise a wrong directory would look like no change.
     if not (before or after):
         raise click.UsageError(f"{directory} has no baselines in {' or '.join(sides)}. {NAME_IT}")
-    diff = BaselineDiff(old, new, *changes_between(before, after), errors, notes)
+    changes, unchanged = changes_between(before, after)
+    conflicts = {place for place in after.places() if after[place].conflict}
+    for place in sorted(conflicts - {change.place for change in changes}):
+        label = diff_report.entry_label(after.test_id(place), place)
+        notes.append(f"{label} is in conflict on both sides, and needs --torchmem-update")
+    diff = BaselineDiff(old, new, changes, unchanged, errors, notes)
     print_result(_RENDERERS[form](diff))
     for error in errors:
         say(f"error: {printable(error)}")

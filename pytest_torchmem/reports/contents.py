@@ -77,6 +77,9 @@ class Report:
         self.unmeasured = {one.test_id: one.unmeasured for one in results if one.unmeasured}
         self.records = [record for result in results for record in _records_of(result, against)]
         self.records.sort(key=lambda record: (record.findings[0].order, record.test, record.name))
+        if against:
+            # What was accepted must not push a failure out of a report that is cut.
+            self.records.sort(key=lambda record: (record.status, record.passed))
         self.counts_text = status_counts(record.status for record in self.records)
         summary = Summary(results, sys.maxsize, verbose=True, against=against)
         summary.add_revision()

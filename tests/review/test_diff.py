@@ -139,6 +139,13 @@ def test_an_entry_that_only_changed_its_format_is_unchanged(repo, version):
         assert (diff["entries"], diff["counts"]["unchanged"]) == ([], len(entries))
 
 
+def test_a_conflict_that_both_sides_have_is_no_difference_but_is_noted(repo):
+    repo.commit(test_a=net(100, conflict=True))
+    answer = repo.torchmem("diff", "--exit-code")
+    assert answer.status == 0
+    assert answer.lines[-1].startswith(f"note: {A} is in conflict on both sides")
+
+
 def test_another_torch_is_named(repo):
     repo.commit(test_a=net(100))
     repo.write(test_a=net(141, environment={"torch": "2.14.0"}))
