@@ -17,6 +17,7 @@ from pytest_torchmem.recording.calls.setup import optimizer_fact
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.shared_profiler import PROFILER
 from pytest_torchmem.recording.tracing import frame_locals, frames
+from pytest_torchmem.recording.tracing.line_table import working_lines
 from pytest_torchmem.recording.tracing.tracer import FunctionHandlers, Handler, OnLine, OnReturn
 from pytest_torchmem.recording.tracking import optimizers
 from pytest_torchmem.recording.tracking.tracked_tensors import TrackedTensors
@@ -39,7 +40,7 @@ class CallHandlers:
     ) -> None:
         self._emit, self._poll, self._tracked = emit, poll, tracked
         self._user_rules, self._tensorless = user_rules, tensorless
-        self._on_user_line = self._on_line if lines else poll
+        self._marks_lines = lines
         self._modules, self._rules = ModuleCalls(tracked, emit), RuleCalls(user_rules, emit)
         self._line: SourceLine | None = None
         self._own_line: SourceLine | None = None  # The last that is not a library's.
@@ -77,7 +78,7 @@ class CallHandlers:
         if threads.may_start_a_thread(frame):
             self._emit(notes.OTHER_THREADS)
         self._move_to(SourceLine(frame.f_code.co_filename, frame.f_lineno))
-        return self._on_user_line
+        return self._line_handler(frame.f_code)
 
     def handlers_for(self, frame: FrameType, traced: TracedFunction | None) -> FunctionHandlers:
         if traced is TracedFunction.CHECKPOINT_PACK_HOOK:
@@ -99,7 +100,7 @@ class CallHandlers:
         if is_user_code and self._tensorless and code in self._tensorless:
             return FunctionHandlers([self._on_callback, *handlers])
         if is_user_code:
-            return FunctionHandlers([self._on_user_call, *handlers], self._on_user_line)
+            return FunctionHandlers([self._on_user_call, *handlers], self._line_handler(code))
         # torch's optimizers run many operators between one line of user code and the next.
         is_optimizer = frames.module_name(frame).startswith("torch.optim.")
         return FunctionHandlers(handlers, self._poll if is_optimizer else None)
@@ -118,9 +119,17 @@ class CallHandlers:
                 self._own_line = line
             self._emit(line)
 
-    def _on_line(self, frame: FrameType) -> None:
-        self._poll(frame)
-        self._move_to(SourceLine(frame.f_code.co_filename, frame.f_lineno or 0))
+    def _line_handler(self, code: CodeType) -> OnLine:
+        if not self._marks_lines:
+            return self._poll
+        lines, poll, move_to = working_lines(code), self._poll, self._move_to
+
+        def on_line(frame: FrameType) -> None:
+            if line := lines.get(frame.f_lineno):
+                poll(frame)
+                move_to(line)
+
+        return on_line
 
     def _on_user_call(self, frame: FrameType) -> OnReturn:
         callers_line, own_line = self._line, self._own_line
