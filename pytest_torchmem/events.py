@@ -62,11 +62,20 @@ class BytesSent(NamedTuple):
 
 
 class Read(NamedTuple):
-    """An operator is given this much of the storage at this address."""
+    """An operator is given this much of the storage at this address. It comes before the operator.
+
+    A size of 0 only marks the moment, for advice: it adds nothing to the note on untracked tensors.
+    """
 
     device: str
     address: int
     size: int
+
+
+COPY_OR_VIEW = frozenset(
+    f"aten::{name}" for name in ("to", "type_as", "contiguous", "reshape", "reshape_as", "flatten")
+)
+"""These operators read their input only if they allocate."""
 
 
 class StorageDied(NamedTuple):

@@ -1,7 +1,7 @@
 """The result of measuring a block."""
 
 import linecache
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -101,10 +101,12 @@ class Measurement(Figures, _Named):
     _setup: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
     _curves: Mapping[str, Curve] = field(default_factory=dict, compare=False, kw_only=True)
     _held: tuple[HeldTensors, ...] | None = field(default=None, compare=False, kw_only=True)
+    _advisor: Callable[[], tuple[Advice, ...]] = field(default=tuple, compare=False, kw_only=True)
 
     @property
     def advice(self) -> tuple[Advice, ...]:
-        return ()
+        """Ways to lower ``peak``, largest first. They are worked out on first use."""
+        return self._advisor()
 
     def __repr__(self) -> str:
         if not is_complete(self):

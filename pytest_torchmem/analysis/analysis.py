@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from pytest_torchmem import events, notes
+from pytest_torchmem.analysis.advice.kept_events import MOST_EVENTS, KeptEvents, drop_rule_arguments
 from pytest_torchmem.analysis.attribution import Attribution
 from pytest_torchmem.analysis.flops.counter import FlopCounter
 from pytest_torchmem.analysis.imports import without_imports
@@ -24,10 +25,21 @@ _REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 
 
 class Analysis:
-    """Passes each event to the FLOP counter or to its device's memory. It keeps no events."""
+    """Passes each event to the FLOP counter or to its device's memory."""
 
-    def __init__(self, *, flops: bool, timeline: bool = False, counts_all: bool = False) -> None:
-        """With ``counts_all``, a step's peak has all that is alive, tracked or not."""
+    def __init__(
+        self,
+        *,
+        flops: bool,
+        timeline: bool = False,
+        counts_all: bool = False,
+        keeps: int = MOST_EVENTS,
+    ) -> None:
+        """With ``counts_all``, a step's peak has all that is alive, tracked or not.
+
+        It ``keeps`` up to so many events of a step, for advice.
+        """
+        self._kept, self._has_rule_calls = KeptEvents(keeps), False
         self.listener: Callable[[Event], None] | None = None
         """Gets each event after the analysis has handled it, except allocations of workspace."""
         self.position = ProgramPosition()
@@ -72,12 +84,14 @@ class Analysis:
             events.GradientMode: self._setup.add_gradient_mode,
             events.SetupFact: self._setup.add,
             events.ProcessGrowth: lambda growth: setattr(self, "_growth", growth),
+            events.StepEnd: self._kept.keep_until,
             Note: self._notes.setdefault,
         }
 
     def feed(self, chunk: Sequence[Event]) -> None:
         chunk = list(without_imports(chunk))
         workspace, listener, handlers = find_workspace(chunk), self.listener, self._handlers
+        self._kept.begin_chunk(chunk, workspace)
         for index, event in enumerate(chunk):
             if self._returning is not None:
                 self._await_return(event)
@@ -89,6 +103,10 @@ class Analysis:
                 handler(event)
             if listener and index not in workspace:
                 listener(event)
+        self._kept.end_chunk()
+        if self._has_rule_calls:
+            self._has_rule_calls = False
+            drop_rule_arguments(chunk)
 
     def end_warmup(self) -> None:
         self._notes.clear()
@@ -99,6 +117,7 @@ class Analysis:
     def begin_step(self) -> None:
         for memory in self.memories.values():
             memory.begin_step()
+        self._kept.begin_step({name: memory.counted() for name, memory in self.memories.items()})
         self.flops.begin_step()
         self._setup.begin_step()
         self.calls = Counter()
@@ -111,7 +130,7 @@ class Analysis:
         for name in dict.fromkeys([*self.memories, *self.flops.by_device]):
             flops = self.flops.figures(name) if self._counts_flops else {}
             devices[name] = self.memories[name].step_figures(flops)
-        return Step(devices, self.calls, self._growth)
+        return Step(devices, self.calls, self._growth, dict.fromkeys(devices, self._kept.step()))
 
     def tensor_growth(self) -> dict[str, Attribution]:
         return {name: memory.tensor_growth() for name, memory in self.memories.items()}
@@ -197,6 +216,7 @@ class Analysis:
         if not self._depth[event.scope]:
             self._setup.enter(event.scope)
         self._depth[event.scope] += 1
+        self._has_rule_calls |= event.call is not None
         self.flops.enter(event)
 
     def _leave(self, event: events.Leave) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from pytest_torchmem import notes
+from pytest_torchmem.analysis.advice.advisor import AdviceInput, Advisor
 from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.layer_tree import LayerTree
 from pytest_torchmem.analysis.origins import Origin
@@ -56,12 +57,21 @@ class MeasurementBuilder:
                 _timeline=timeline,
                 _depends_on=self.cpu_depends_on if device == "cpu" else {},
                 _setup=self.setup,
+                _advisor=self._advisor(device),
             )
         return replace(devices[self.step.main_device], devices=devices)
 
     def source_of(self, origin: Origin, size: int) -> Source:
         """For one allocation."""
         return Source(size, 1, *self._place_of(Cause(origin)), _caller=origin.caller)
+
+    def _advisor(self, device: str) -> Advisor:
+        step = self.step
+        if device not in step.recorded or not step.devices[device].attributed["peak"].total:
+            return Advisor(())
+        return Advisor(
+            AdviceInput(step.recorded[device], device, self.tree.names, self.tree.layers)
+        )
 
     def _layers(self, attributed: Mapping[str, Attribution]) -> dict[str, Layer]:
         amounts: dict[str, dict[int, int]] = {figure: defaultdict(int) for figure in attributed}

@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pytest_torchmem import notes
+from pytest_torchmem.analysis.advice.kept_events import RecordedStep
 from pytest_torchmem.analysis.attribution import Attribution
 from pytest_torchmem.events import ProcessGrowth
 from pytest_torchmem.figures import FLOP_PARTS
@@ -33,6 +34,8 @@ class Step:
     calls: Mapping[int, int]
     """By layer, in the order of their first calls."""
     process_growth: ProcessGrowth | None
+    recorded: Mapping[str, RecordedStep] = field(default_factory=dict)
+    """By device, the events of the step that has its peak."""
 
     @property
     def main_device(self) -> str:
@@ -89,14 +92,18 @@ def _amount(device: DeviceStep, figure: str) -> int:
 def _highest(one: Step, other: Step) -> Step:
     """Work that only some steps do, such as an optimizer's, may raise any of the figures."""
     devices = {**one.devices, **other.devices}
+    recorded = {**one.recorded, **other.recorded}
     for name in one.devices.keys() & other.devices.keys():
+        is_first = _amount(one.devices[name], "peak") >= _amount(other.devices[name], "peak")
+        if is_first and name in one.recorded:
+            recorded[name] = one.recorded[name]
         devices[name] = _highest_on_device(one.devices[name], other.devices[name])
     calls = Counter(one.calls) | Counter(other.calls)
     growth = one.process_growth
     if growth and other.process_growth:
         gpu = _larger(growth.gpu_process, other.process_growth.gpu_process)
         growth = ProcessGrowth(max(growth.rss, other.process_growth.rss), gpu)
-    return Step(devices, calls, growth)
+    return Step(devices, calls, growth, recorded)
 
 
 def _highest_on_device(*steps: DeviceStep) -> DeviceStep:

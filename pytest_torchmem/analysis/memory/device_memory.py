@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from pytest_torchmem.analysis.advice.kept_events import OlderTensor
 from pytest_torchmem.analysis.attribution import Attribution, Cause
 from pytest_torchmem.analysis.memory.live_set import Allocation, LiveSet
 from pytest_torchmem.analysis.memory.timeline import TimelineLiveSet
 from pytest_torchmem.analysis.origins import Origin
 from pytest_torchmem.analysis.steps import DeviceStep
-from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Storage
+from pytest_torchmem.events import STATE_ROLES, AllocatorState, Holder, Role, SourceLine, Storage
 
 # Several, since the fullest moment shrinks when some of its tensors turn out to be state.
 _ACTIVATION_CANDIDATES = 8
@@ -153,6 +154,14 @@ class DeviceMemory:
         """By address and oldest first, those that were seen to be made and are still alive."""
         return {address: one for address, one in self._live.items() if one.origin is not None}
 
+    def counted(self) -> list[OlderTensor]:
+        """What counts toward the peak now."""
+        return [
+            OlderTensor(address, one.size, _role_of(one), _own_line(one.origin))
+            for address, one in self._live.items()
+            if one in self._toward_peak
+        ]
+
     @property
     def may_hold_garbage(self) -> bool:
         released = sum(n for cause, n in self._freed_older.amounts.items() if not cause.owners)
@@ -192,6 +201,14 @@ class DeviceMemory:
             allocation.role = role
         if role is not None:
             allocation.owners = tuple(h for h in allocation.holders if h.role is role)
+
+
+def _role_of(allocation: Allocation) -> Role | None:
+    return allocation.role or (Role.TRACKED if allocation.holders else None)
+
+
+def _own_line(origin: Origin | None) -> SourceLine | None:
+    return (origin.caller or origin.line) if origin else None
 
 
 def _attribute(allocations: Iterable[Allocation]) -> Attribution:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pytest_torchmem.events import Read
+from pytest_torchmem.events import COPY_OR_VIEW, Read
 from pytest_torchmem.recording.devices.supported import supported_name
 from pytest_torchmem.torch_compat import profiler
 from pytest_torchmem.torch_compat.dispatcher import reads_its_inputs
@@ -15,6 +15,8 @@ def reads_of(name: str, item: ProfilerEvent) -> list[Read]:
     """Refuses a tensor on a device whose allocator does not report to the profiler."""
     if reads_its_inputs(name) and item.tag == profiler.OPERATOR_TAG:
         return list(_reads(item.extra_fields.inputs))
+    if name in COPY_OR_VIEW and item.children and item.tag == profiler.OPERATOR_TAG:
+        return [Read(one.device, one.address, 0) for one in _reads(item.extra_fields.inputs[:1])]
     return []
 
 

@@ -10,7 +10,7 @@ import torch
 
 from pytest_torchmem import notes
 from pytest_torchmem.analysis.flops.registry import BUILT_IN, USER_RULES, needs_shapes
-from pytest_torchmem.events import Abort, Arguments, BytesSent, End, Operator, Storage
+from pytest_torchmem.events import Abort, Arguments, BytesSent, End, Operator, Read, Storage
 from pytest_torchmem.recording.distributed.collectives import is_input, sends
 from pytest_torchmem.recording.tracing.tracer import untraced
 from pytest_torchmem.recording.tracking.containers import as_shapes, tensors_in
@@ -21,7 +21,7 @@ from pytest_torchmem.simulation.fake.fake_tensors import FakeTensors
 from pytest_torchmem.simulation.fake.storages import FakeStorages
 from pytest_torchmem.simulation.kernels.registry import kernel_of
 from pytest_torchmem.torch_compat import dispatcher
-from pytest_torchmem.torch_compat.autograd import latest_sequence
+from pytest_torchmem.torch_compat.autograd import in_backward, latest_sequence
 from pytest_torchmem.torch_compat.dispatcher import (
     LIFT_FRESH,
     READ_SCALAR,
@@ -151,6 +151,8 @@ class RecordingMode(DispatchMode):
 
     def _run(self, call: OperatorCall) -> Any:
         kernel, reads = kernel_of(call.name), self.storages.storages_of(call.tensors)
+        if reads and dispatcher.reads_its_inputs(call.name) and not in_backward():
+            self._log.emit(*(Read(storage.device, storage.address, 0) for storage in reads))
         with self._logged(call, self._new_sequence(call.tensors)):
             if kernel.decomposes and dispatcher.can_decompose(call.operator):
                 with self:

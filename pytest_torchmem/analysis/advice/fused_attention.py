@@ -1,0 +1,163 @@
+"""``fused-attention``: attention writes out its n by n scores."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from pytest_torchmem.analysis.advice.attention_calls import AttentionCall, attention_calls
+from pytest_torchmem.analysis.advice.lifetimes import Lifetime, Phase, StepLifetimes
+from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
+from pytest_torchmem.analysis.advice.saved_tensors import dropout_masks
+from pytest_torchmem.analysis.advice.wording import at_line, is_in_transformers, layers_named
+from pytest_torchmem.measurement import Advice
+
+_FP32 = 4
+_COPIES = ("aten::reshape", "aten::contiguous", "aten::clone")
+
+
+def attention_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
+    groups: dict[object, list[AttentionCall]] = defaultdict(list)
+    recomputed = []
+    for call in attention_calls(step):
+        run = call.first.run
+        if run.phase is Phase.BACKWARD:
+            recomputed.append(call)
+        elif _has_fused_kernel(step, call):
+            # One switch changes all of a library's layers, and one edit all that run a line.
+            key = is_in_transformers([run]) or (run.module and step.class_of(run.module), run.line)
+            groups[key].append(call)
+    for calls in groups.values():
+        rewrite = Rewrite()
+        for call in calls:
+            _fuse(step, call, rewrite)
+        by_shape = {call.shape: call for call in calls}
+        for call in recomputed:
+            if call.shape in by_shape:
+                _fuse_recomputed(call, by_shape[call.shape], rewrite)
+        yield Advice("fused-attention", replay.saving(rewrite), _text(step, calls))
+
+
+def _has_fused_kernel(step: StepLifetimes, call: AttentionCall) -> bool:
+    if step.is_on_cpu:
+        return call.first.inner == call.second.columns
+    # transformers passes grouped heads on as they are, and only the flash kernel takes those.
+    is_grouped = any(_unrepeated(one, call) is not one for one in _operands(call))
+    return call.item_size < _FP32 or (call.item_size == _FP32 and not is_grouped)
+
+
+def _fuse(step: StepLifetimes, call: AttentionCall, rewrite: Rewrite) -> None:
+    first, second, operators, scores, _ = call
+    nodes = [node for run in operators for node in run.nodes]
+    backward_end = max((node.end for node in nodes), default=0)
+    kept_until = max(one.death for one in scores)
+    if nodes:
+        kept_until = backward_end if any(one.freed_by for one in scores) else 0
+    elif not any(run.adds_to_graph for run in operators):
+        kept_until = 0
+
+    gone = [*scores, *_copies(call), *_masks(call)]
+    means = (run for one in scores for run in one.readers if run.start > second.run.end)
+    gone += (one for run in means for one in run.outputs)
+    sizes = {one.size for one in scores if one.size > prod(call.shape)}
+    made = (one for node in nodes for one in step.born_in(node.start, node.end))
+    gone += (one for one in made if one.size in sizes and one.death <= backward_end)
+    for tensor in gone:
+        rewrite.remove(tensor)
+
+    for operand in _operands(call):
+        if (original := _unrepeated(operand, call)) is not operand:
+            rewrite.remove(operand)
+        if _is_cast(operand, call):
+            until = max(kept_until, second.run.end)
+            rewrite.added.append(Interval(first.start, until, original.size // 2))
+        else:
+            rewrite.keep_until(original, kept_until)
+    # Its backward needs its output, which takes no copy to transpose, and a sum for each row.
+    copies = [one for run in call.output.readers if run.name in _COPIES for one in run.outputs]
+    rewrite.keep_until(copies[0] if copies else call.output, kept_until)
+    rewrite.added.append(Interval(second.start, kept_until, _FP32 * first.batch * first.rows))
+
+
+def _fuse_recomputed(call: AttentionCall, original: AttentionCall, rewrite: Rewrite) -> None:
+    """What a backward pass reads is not recorded, so the operands are those of the first run."""
+    gone = [*call.scores, *_copies(call)]
+    for tensor in gone:
+        rewrite.remove(tensor)
+    operands = _operands(original)
+    sizes = [(_unrepeated(one, original).size, _is_cast(one, original)) for one in operands]
+    more = sum(size // 2 if is_cast else size for size, is_cast in sizes)
+    # An operand that the products did not have to copy is saved already.
+    first, second = call.first, call.second
+    elements = (first.rows + first.columns) * first.inner + second.inner * second.columns
+    copied = sum(one.size for one in _copies(call) if one.size < call.scores[0].size)
+    more -= max(0, first.batch * elements * call.item_size - copied)
+    rewrite.added.append(Interval(second.run.end, max(one.death for one in gone), more))
+
+
+def _operands(call: AttentionCall) -> list[Lifetime]:
+    """The storages of the query, the keys and the values."""
+    inputs = dict.fromkeys([*call.first.run.inputs, *call.second.run.inputs])
+    return [one for one in inputs if one.is_from_forward and one not in call.scores]
+
+
+def _copies(call: AttentionCall) -> list[Lifetime]:
+    """A product copies operands that are not dense. A fused kernel takes them as they are."""
+    made = dict.fromkeys([*call.first.run.outputs, *call.second.run.outputs])
+    return [one for one in made if one is not call.output]
+
+
+def _masks(call: AttentionCall) -> Iterator[Lifetime]:
+    _, rows, columns = call.shape
+    for run in call.operators[1:-1]:
+        for tensor in run.inputs:
+            is_square = tensor.is_from_forward and not tensor.size % (rows * columns)
+            is_bias = tensor.maker and tensor.maker.adds_to_graph
+            if is_square and tensor.size < call.scores[0].size and not is_bias:
+                yield tensor
+
+
+def _unrepeated(operand: Lifetime, call: AttentionCall) -> Lifetime:
+    """The keys or values before transformers has repeated them for each head of the query."""
+    maker = operand.maker
+    if maker and maker.name in _COPIES and is_in_transformers([call.first.run]):
+        return next((one for one in maker.inputs if one.size < operand.size), operand)
+    return operand
+
+
+def _is_cast(operand: Lifetime, call: AttentionCall) -> bool:
+    """Autocast would halve it for the fused kernel too."""
+    first, module = call.first, call.first.run.module
+    if module is None or module.modes.get("autocast", "off") == "off":
+        return False
+    sizes = (first.batch * length * first.inner * _FP32 for length in (first.rows, first.columns))
+    return operand.size in sizes
+
+
+def _text(step: StepLifetimes, calls: list[AttentionCall]) -> str:
+    call = max(calls, key=lambda one: one.scores[0].size)
+    run, (_, rows, columns) = call.first.run, call.shape
+    modules = [one.first.run.module for one in calls if one.first.run.module]
+    layers = f" in {layers_named(step, modules)}" if modules else ""
+    fault = f"Attention writes out scores of {rows} by {columns}{layers}{at_line(run.own_line)}"
+    if call.is_math_kernel:
+        fault += ", as `scaled_dot_product_attention` takes its math kernel"
+        remedy = (
+            "Allow it a fused one, which needs tensors of four dimensions, as many key heads as "
+            "query heads, and no mask that needs a gradient"
+        )
+    elif is_in_transformers([run]):
+        remedy = 'Load the model with `attn_implementation="sdpa"`'
+    elif run.module and step.class_of(run.module) == "MultiheadAttention":
+        remedy = "Call it with `need_weights=False`"
+    else:
+        remedy = (
+            "Use `F.scaled_dot_product_attention` on tensors of four dimensions, with "
+            "`is_causal=True` in place of a causal mask"
+        )
+    if not (step.is_on_cpu and dropout_masks(call.operators)):
+        return f"{fault}. {remedy}; you then no longer get the attention weights."
+    remedy = "Set" if call.is_math_kernel else f"{remedy}, and set"
+    return (
+        f"{fault}. {remedy} attention's dropout to 0, since the CPU's fused kernel has none; that "
+        "changes the training."
+    )

@@ -1,0 +1,88 @@
+"""Which tensors autograd or autocast may hold, as far as their operators tell."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import pairwise
+from operator import attrgetter
+
+from pytest_torchmem.analysis.advice.lifetimes import Lifetime, OperatorRun, StepLifetimes
+from pytest_torchmem.events import Role
+
+_SAVES_OUTPUT = (
+    "relu|tanh|sigmoid|exp|r?sqrt|reciprocal|(_safe|_?log)?_?softmax|logsumexp|a?max|a?min"
+    "|.*attention.*|.*norm|lstm|gru|rnn_.*"
+)
+_SAVES_NO_INPUT = (
+    "add|r?sub|neg|to|_to_copy|type_as|contiguous|reshape(_as)?|flatten|clone|copy|cat|stack|sum"
+    "|mean|(native_)?dropout|relu|tanh|sigmoid|exp|r?sqrt|(_safe|_?log)?_?softmax|argmax|item"
+    "|cross_entropy_loss|pad|constant_pad_nd|repeat|roll|tri[lu]|eq|ne|[gl][te]|upsample.*"
+)
+_saves_output = re.compile(rf"aten::({_SAVES_OUTPUT})_?").fullmatch
+_saves_no_input = re.compile(rf"aten::({_SAVES_NO_INPUT})_?").fullmatch
+
+
+def possible_savers(tensor: Lifetime) -> list[OperatorRun]:
+    """The operators whose backward nodes may have saved it."""
+    if (maker := tensor.maker) is None:
+        return []
+    savers = [
+        reader
+        for reader in tensor.readers
+        # In place, an operator's input is its output.
+        if not _saves_no_input(reader.name) or (_saves_output(reader.name) and not reader.outputs)
+    ]
+    if _saves_output(maker.name) or is_only_for_backward(tensor):
+        savers.append(maker)
+    savers += [run.function for run in (maker, *tensor.readers) if run.function]
+    return [saver for saver in savers if saver.adds_to_graph]
+
+
+def saves_anything(run: OperatorRun) -> bool:
+    saves_input = not _saves_no_input(run.name) and bool(run.inputs or run.flops)
+    return saves_input or bool(_saves_output(run.name)) or "dropout" in run.name
+
+
+def is_only_for_backward(tensor: Lifetime) -> bool:
+    """Such as dropout's mask: an operator has made it, but does not return it."""
+    if (maker := tensor.maker) is None or tensor.readers:
+        return False
+    outputs = [one for one in maker.outputs if one.death > maker.end]
+    if len(outputs) < 2:
+        return False
+    if any(one.readers for one in outputs):
+        return True
+    # Norms and fused attention allocate their result first, and composite operators last.
+    return tensor is not outputs[0 if re.search("norm|attention|pool", maker.name) else -1]
+
+
+def dropout_masks(operators: Iterable[OperatorRun]) -> list[Lifetime]:
+    """Those of the CPU's dropout, which fills a tensor like its input with noise."""
+    masks = []
+    for run in operators:
+        if run.name == "aten::bernoulli_":
+            masks += run.inputs
+        for call, after in pairwise(run.inner):
+            if (call.event.name, after.event.name) == ("aten::dropout", "aten::empty_like"):
+                masks += [one for one in run.outputs if one.birth > after.start][:1]
+    return masks
+
+
+def cached_until(step: StepLifetimes, tensor: Lifetime) -> int:
+    """Autocast keeps its copy of a trained weight until its block ends. 0 for other tensors."""
+    if (maker := tensor.maker) is None or (module := maker.module) is None:
+        return 0
+    autocast = module.modes.get("autocast", "off")
+    if (
+        autocast == "off"
+        or "without" in autocast
+        or step.layers[module.layer].settings.get("frozen")
+    ):
+        return 0
+    weights = sum(one.role is Role.WEIGHTS and one.size == 2 * tensor.size for one in maker.inputs)
+    # The result comes last, and may happen to have the same size.
+    if tensor not in [one for one in maker.outputs if one.size == tensor.size][:weights]:
+        return 0
+    # The block's end is not recorded. It usually has the loss, and no backward pass.
+    later = bisect_left(step.nodes, tensor.birth, key=attrgetter("start"))
+    return step.nodes[later].start if later < len(step.nodes) else step.end
