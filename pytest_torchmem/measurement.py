@@ -11,8 +11,8 @@ from pytest_torchmem.events import Role, SourceLine
 from pytest_torchmem.figures import FIGURES, Figures, Layer, unit_of
 from pytest_torchmem.layer_table import layer_lines
 from pytest_torchmem.notes import Note
-from pytest_torchmem.text.tables import note_lines, short_path, shorten, table
-from pytest_torchmem.text.units import Unit
+from pytest_torchmem.text.tables import note_lines, short_path, shorten, table, wrap
+from pytest_torchmem.text.units import BYTES, Unit
 
 _ROWS_IN_STR = 8
 
@@ -184,3 +184,11 @@ def source_lines(sources: Iterable[Source], unit: Unit) -> list[str]:
         for source in sources
     ]
     return table(rows, "><<<")
+
+
+def advice_lines(advice: Iterable[Advice], width: int) -> list[str]:
+    lines = []
+    for one in advice:
+        saving = f"{BYTES.format(one.saves)} less peak: " if one.saves else ""
+        lines += wrap(f"{saving}{one.text} [{one.code}]", width, "  ")
+    return ["advice, each if followed alone", *lines] if lines else []

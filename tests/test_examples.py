@@ -16,15 +16,27 @@ def examples(pytester, pytestconfig):
 def test_they_match_their_baselines_exactly(examples):
     result = examples("--torchmem", "--torchmem-tolerance=0")
     assert result.ret == 0
-    result.stdout.re_match_lines([r"\d+ unchanged, 1 not compared$"])
+    result.stdout.re_match_lines([r"\d+ unchanged, 3 not compared$"])
 
 
 def test_planted_faults_fail_until_they_are_accepted(examples, monkeypatch):
     monkeypatch.setenv("PLANT_REGRESSION", "1")
-    monkeypatch.setenv("PYTEST_ADDOPTS", "--ignore=examples/test_llama_on_a_gpu.py")
+    monkeypatch.setenv(
+        "PYTEST_ADDOPTS",
+        " ".join(
+            f"--ignore=examples/{name}" for name in ("test_llama_on_a_gpu.py", "test_advice.py")
+        ),
+    )
     result = examples("--torchmem")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*layer changed: top.0 (Conv2d): stride [[]2, 2] -> [[]1, 1]"])
     result.stdout.fnmatch_lines(["  head (Head)*", "*aten::tanh*models.py:*torch.tanh(*"])
     assert examples("--torchmem-update").ret == 0
     assert examples("--torchmem").ret == 0
+
+
+def test_a_step_over_its_budget_is_told_how_to_get_under_it(examples, monkeypatch):
+    monkeypatch.setenv("PLANT_REGRESSION", "1")
+    result = examples("-k", "test_advice and test_train_step")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*less peak: Call each of blocks.0-3 (Block) through*"])

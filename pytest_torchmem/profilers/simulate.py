@@ -11,7 +11,13 @@ from pytest_torchmem.deferred import single_use
 from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.figures import parts_of
 from pytest_torchmem.gpus import Gpu, check_world_size, find_gpu
-from pytest_torchmem.measurement import Measurement, across_layers, figures_of, source_lines
+from pytest_torchmem.measurement import (
+    Measurement,
+    across_layers,
+    advice_lines,
+    figures_of,
+    source_lines,
+)
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
 from pytest_torchmem.simulation.fake.call_stack import describe_line
 from pytest_torchmem.simulation.memory.simulated_gpu import OutOfMemory, SimulatedGpu
@@ -22,7 +28,7 @@ from pytest_torchmem.virtual_gpu.activation import active_settings
 
 SIMULATES = "it simulates a GPU."
 """Why ``--torchmem-all`` does not measure a test."""
-_SOURCES_SHOWN = 6
+_SOURCES_SHOWN, _ADVICE_SHOWN, _WIDTH = 6, 3, 94
 
 
 class DoesNotFit(MeasurementError, torch.OutOfMemoryError):
@@ -129,6 +135,9 @@ def _explain(gpu: SimulatedGpu, out_of_memory: OutOfMemory, measurement: Measure
     held = figures_of(measurement, (*parts_of("total"), "peak", "workspace"))
     rows = [(name, BYTES.format(amount)) for name, amount in held.items() if amount]
     largest = source_lines(across_layers(measurement.sources["peak"])[:_SOURCES_SHOWN], BYTES)
-    for paragraph in (table(rows, "<>"), ["largest tensors at the peak", *largest]):
+    advice = advice_lines(measurement.advice[:_ADVICE_SHOWN], _WIDTH)
+    for paragraph in filter(
+        None, (table(rows, "<>"), ["largest tensors at the peak", *largest], advice)
+    ):
         lines += ["", *(f"  {line}" for line in paragraph)]
     return "\n".join(lines)

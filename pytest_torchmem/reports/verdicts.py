@@ -8,6 +8,7 @@ from pytest_torchmem import notes
 from pytest_torchmem.checks.comparison import Finding, Status
 from pytest_torchmem.checks.results import BaselineChanges
 from pytest_torchmem.gpus import GPUS
+from pytest_torchmem.measurement import advice_lines
 from pytest_torchmem.programs.launch import RunOutcome
 from pytest_torchmem.programs.verdict import FirstOutOfMemory, Verdict
 from pytest_torchmem.reports.breakdowns import Table, layer_table, line_table
@@ -77,7 +78,12 @@ def _paragraphs(verdict: Verdict) -> list[list[str]]:
     closing = wrap(_smallest(verdict), _WIDTH)
     if (sent := verdict.details.figures.get("communication")) is not None:
         closing.insert(0, f"communication: {BYTES.format(sent)} in the last step, from this rank.")
-    return [*paragraphs, closing, verdict_notes(verdict)]
+    return [
+        *paragraphs,
+        advice_lines(verdict.details.advice, _WIDTH),
+        closing,
+        verdict_notes(verdict),
+    ]
 
 
 def how_far(verdict: Verdict) -> list[str]:

@@ -111,7 +111,7 @@ def test_thinning_keeps_the_fullest_moment_of_each_stretch(actions):
 
 def test_a_long_block_keeps_its_one_spike_in_bounded_memory():
     churn = [Allocate("cpu", 1, 10), Free("cpu", 1)] * 1000
-    analysis = Analysis(flops=False, timeline=True)
+    analysis = Analysis(flops=False, timeline=True, keeps=0)
     tracemalloc.start()
     try:
         analysis.feed([*churn, Allocate("cpu", 2, 777), Free("cpu", 2)])

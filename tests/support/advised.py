@@ -101,6 +101,13 @@ def llama(fused=True, depth=3, **more):
     return LlamaForCausalLM(config)
 
 
+def lora(fused=True):
+    import peft
+
+    adapters = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], lora_dropout=0.1)
+    return peft.get_peft_model(llama(fused), adapters)
+
+
 def gpt2(fused=True, dropout=0.0, depth=3):
     from transformers import GPT2Config, GPT2LMHeadModel
 

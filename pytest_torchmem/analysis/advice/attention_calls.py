@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, OperatorRun, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import OperatorRun, StepLifetimes, TensorSpan
 from pytest_torchmem.events import Role
 
 _FIRST_OPERAND = {"aten::bmm": 0, "aten::mm": 0, "aten::baddbmm": 1}
@@ -35,8 +35,8 @@ class AttentionCall(NamedTuple):
     first: MatrixProduct
     second: MatrixProduct
     operators: list[OperatorRun]
-    scores: list[Lifetime]
-    output: Lifetime
+    scores: list[TensorSpan]
+    output: TensorSpan
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -48,8 +48,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_math_kernel(self) -> bool:
-        names = (call.event.name for run in self.operators for call in run.inner)
-        return "aten::_safe_softmax" in names
+        return any(run.runs_math_attention for run in self.operators)
 
 
 def attention_calls(step: StepLifetimes) -> Iterator[AttentionCall]:

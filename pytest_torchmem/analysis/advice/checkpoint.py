@@ -6,11 +6,11 @@ from math import isqrt
 from typing import NamedTuple
 
 from pytest_torchmem.analysis.advice.lifetimes import (
-    Lifetime,
     ModuleRun,
     NodeRun,
     Phase,
     StepLifetimes,
+    TensorSpan,
 )
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite, fullest
 from pytest_torchmem.analysis.advice.saved_tensors import (
@@ -98,7 +98,7 @@ class _Checkpointing:
         self.modules: list[ModuleRun] = []
         self.flops = 0
         self.has_switch = _has_switch(step, regions[0])
-        self._inputs: list[tuple[Lifetime, int]] = []
+        self._inputs: list[tuple[TensorSpan, int]] = []
         for region in regions:
             self._add(region)
         for tensor, time in self._inputs:
@@ -140,7 +140,7 @@ class _Checkpointing:
             older = (one for one in run.inputs if one.birth < start and one.is_from_forward)
             self._inputs += ((one, last_end) for one in older)
 
-    def _free_original(self, tensor: Lifetime, end: int, later_savers: list[NodeRun]) -> None:
+    def _free_original(self, tensor: TensorSpan, end: int, later_savers: list[NodeRun]) -> None:
         dropped = self._variables.dropped_at(tensor)
         if _is_output(tensor, end):
             self.rewrite.free_by(tensor, max([dropped, *(node.end for node in later_savers)]))
@@ -148,7 +148,7 @@ class _Checkpointing:
             self.rewrite.free_by(tensor, cached_until(self._step, tensor) or min(dropped, end))
 
 
-def _is_output(tensor: Lifetime, end: int) -> bool:
+def _is_output(tensor: TensorSpan, end: int) -> bool:
     return any(run.phase is Phase.FORWARD and run.start > end for run in tensor.readers)
 
 

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib.metadata import version
 from math import prod
 
 from pytest_torchmem.analysis.advice.attention_calls import AttentionCall, attention_calls
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, Phase, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import Phase, StepLifetimes, TensorSpan
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
 from pytest_torchmem.analysis.advice.saved_tensors import dropout_masks
 from pytest_torchmem.analysis.advice.wording import at_line, is_in_transformers, layers_named
@@ -40,9 +41,11 @@ def attention_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
 def _has_fused_kernel(step: StepLifetimes, call: AttentionCall) -> bool:
     if step.is_on_cpu:
         return call.first.inner == call.second.columns
-    # transformers passes grouped heads on as they are, and only the flash kernel takes those.
+    # transformers passes grouped heads on as they are. In fp32, that takes a recent kernel.
     is_grouped = any(_unrepeated(one, call) is not one for one in _operands(call))
-    return call.item_size < _FP32 or (call.item_size == _FP32 and not is_grouped)
+    if call.item_size == _FP32 and is_grouped:
+        return tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
+    return call.item_size <= _FP32
 
 
 def _fuse(step: StepLifetimes, call: AttentionCall, rewrite: Rewrite) -> None:
@@ -94,19 +97,19 @@ def _fuse_recomputed(call: AttentionCall, original: AttentionCall, rewrite: Rewr
     rewrite.added.append(Interval(second.run.end, max(one.death for one in gone), more))
 
 
-def _operands(call: AttentionCall) -> list[Lifetime]:
+def _operands(call: AttentionCall) -> list[TensorSpan]:
     """The storages of the query, the keys and the values."""
     inputs = dict.fromkeys([*call.first.run.inputs, *call.second.run.inputs])
     return [one for one in inputs if one.is_from_forward and one not in call.scores]
 
 
-def _copies(call: AttentionCall) -> list[Lifetime]:
+def _copies(call: AttentionCall) -> list[TensorSpan]:
     """A product copies operands that are not dense. A fused kernel takes them as they are."""
     made = dict.fromkeys([*call.first.run.outputs, *call.second.run.outputs])
     return [one for one in made if one is not call.output]
 
 
-def _masks(call: AttentionCall) -> Iterator[Lifetime]:
+def _masks(call: AttentionCall) -> Iterator[TensorSpan]:
     _, rows, columns = call.shape
     for run in call.operators[1:-1]:
         for tensor in run.inputs:
@@ -116,7 +119,7 @@ def _masks(call: AttentionCall) -> Iterator[Lifetime]:
                 yield tensor
 
 
-def _unrepeated(operand: Lifetime, call: AttentionCall) -> Lifetime:
+def _unrepeated(operand: TensorSpan, call: AttentionCall) -> TensorSpan:
     """The keys or values before transformers has repeated them for each head of the query."""
     maker = operand.maker
     if maker and maker.name in _COPIES and is_in_transformers([call.first.run]):
@@ -124,7 +127,7 @@ def _unrepeated(operand: Lifetime, call: AttentionCall) -> Lifetime:
     return operand
 
 
-def _is_cast(operand: Lifetime, call: AttentionCall) -> bool:
+def _is_cast(operand: TensorSpan, call: AttentionCall) -> bool:
     """Autocast would halve it for the fused kernel too."""
     first, module = call.first, call.first.run.module
     if module is None or module.modes.get("autocast", "off") == "off":

@@ -9,13 +9,13 @@ from pytest_torchmem.analysis.advice.kept_events import RecordedStep
 from pytest_torchmem.analysis.advice.lifetimes import (
     BEFORE_THE_STEP,
     InnerCall,
-    Lifetime,
     ModuleRun,
     NodeRun,
     OperatorRun,
     OptimizerRun,
     Phase,
     StepLifetimes,
+    TensorSpan,
 )
 from pytest_torchmem.analysis.flops.registry import BUILT_IN
 from pytest_torchmem.analysis.origins import SequenceMap
@@ -23,6 +23,7 @@ from pytest_torchmem.events import COPY_OR_VIEW, Role, Scope, SourceLine
 from pytest_torchmem.source_files import is_installed
 
 _COMPILED = ("Torch-Compiled Region", "CompiledFunction")
+_CUT_SHORT = (notes.EXCEPTION.code, notes.PARTLY_ATTRIBUTED.code, notes.TRACER_REPLACED.code)
 _PHASES = {
     Scope.BACKWARD: Phase.BACKWARD,
     Scope.RECOMPUTATION: Phase.BACKWARD,
@@ -35,7 +36,7 @@ class LifetimeReader:
 
     def __init__(self, step: StepLifetimes) -> None:
         self._step, self._time = step, 0
-        self._live: dict[int, Lifetime] = {}
+        self._live: dict[int, TensorSpan] = {}
         self._line: SourceLine | None = None
         self._own_line: SourceLine | None = None
         self._scopes: list[tuple[Phase, ModuleRun | OptimizerRun | None]] = []
@@ -48,14 +49,14 @@ class LifetimeReader:
         self._counted_depth: int | None = None
         self._by_sequence: SequenceMap[OperatorRun] = SequenceMap()
         self._numbered: tuple[int, OperatorRun] | None = None
-        self._next_inputs: list[Lifetime] = []
+        self._next_inputs: list[TensorSpan] = []
         self._last_read = BEFORE_THE_STEP
         self._is_compiled = False
 
     def read(self, recorded: RecordedStep) -> None:
         step = self._step
         for address, size, role, line in recorded.older.get(step.device, ()):
-            self._live[address] = Lifetime(size, BEFORE_THE_STEP, line, role=role)
+            self._live[address] = TensorSpan(size, BEFORE_THE_STEP, line, role=role)
         step.older += self._live.values()
         handlers: dict[type, Callable[[Any], None]] = {
             events.Allocate: self._allocate,
@@ -96,7 +97,7 @@ class LifetimeReader:
         if event.device == self._step.device:
             self._free(event)
             maker = self._operator if type(event) is events.Allocate else None
-            tensor = Lifetime(event.size, self._time, self._own_line or self._line, maker)
+            tensor = TensorSpan(event.size, self._time, self._own_line or self._line, maker)
             self._live[event.address] = tensor
             self._step.tensors.append(tensor)
             if maker:
@@ -119,7 +120,7 @@ class LifetimeReader:
                 if storage.device != self._step.device:
                     continue
                 if not (tensor := self._live.get(storage.address)):
-                    tensor = Lifetime(storage.size, BEFORE_THE_STEP, None)
+                    tensor = TensorSpan(storage.size, BEFORE_THE_STEP, None)
                     self._live[storage.address] = tensor
                     self._step.older.append(tensor)
                 if tensor.role in (None, Role.TRACKED):
@@ -242,10 +243,10 @@ class LifetimeReader:
 
     def _note(self, note: notes.Note) -> None:
         self._is_compiled |= note.code == notes.INDUCTOR.code
-        self._step.was_cut_short |= note.code == notes.EXCEPTION.code
+        self._step.was_cut_short |= note.code in _CUT_SHORT
 
 
-def _add_input(run: OperatorRun, tensor: Lifetime) -> None:
+def _add_input(run: OperatorRun, tensor: TensorSpan) -> None:
     if not tensor.readers or tensor.readers[-1] is not run:
         run.inputs.append(tensor)
         tensor.readers.append(run)

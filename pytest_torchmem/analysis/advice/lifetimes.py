@@ -47,11 +47,15 @@ class OperatorRun:
     adds_to_graph: bool = False
     flops: int = 0
     inner: list[InnerCall] = field(default_factory=list)
-    inputs: list["Lifetime"] = field(default_factory=list)
-    outputs: list["Lifetime"] = field(default_factory=list)
+    inputs: list["TensorSpan"] = field(default_factory=list)
+    outputs: list["TensorSpan"] = field(default_factory=list)
     """All that it allocates but workspace."""
     nodes: list["NodeRun"] = field(default_factory=list)
     """Its own backward nodes, if they ran."""
+
+    @property
+    def runs_math_attention(self) -> bool:
+        return any(call.event.name == "aten::_safe_softmax" for call in self.inner)
 
 
 @dataclass(eq=False, slots=True)
@@ -87,8 +91,8 @@ class OptimizerRun:
 
 
 @dataclass(eq=False, slots=True)
-class Lifetime:
-    """An allocation that counts toward the peak."""
+class TensorSpan:
+    """The lifetime of an allocation that counts toward the peak."""
 
     size: int
     birth: int
@@ -114,9 +118,9 @@ class StepLifetimes:
     device: str
     names: Mapping[int, str]
     layers: Mapping[int, LayerSeen]
-    tensors: list[Lifetime] = field(default_factory=list)
+    tensors: list[TensorSpan] = field(default_factory=list)
     """Those that are made in the step."""
-    older: list[Lifetime] = field(default_factory=list)
+    older: list[TensorSpan] = field(default_factory=list)
     operators: list[OperatorRun] = field(default_factory=list)
     modules: list[ModuleRun] = field(default_factory=list)
     nodes: list[NodeRun] = field(default_factory=list)
@@ -127,13 +131,14 @@ class StepLifetimes:
     """When kernels ran that may have read anything."""
     knows_reads: bool = False
     was_cut_short: bool = False
+    """What would have come later, such as a backward pass, may be missing."""
     end: int = 0
 
     @property
     def is_on_cpu(self) -> bool:
         return self.device.rpartition(":")[2] == "cpu"
 
-    def born_in(self, start: float, end: float) -> list[Lifetime]:
+    def born_in(self, start: float, end: float) -> list[TensorSpan]:
         key, tensors = attrgetter("birth"), self.tensors
         return tensors[bisect_left(tensors, start, key=key) : bisect_right(tensors, end, key=key)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import StepLifetimes, TensorSpan
 from pytest_torchmem.analysis.advice.replay import Replay, Rewrite
 from pytest_torchmem.analysis.advice.saved_tensors import possible_savers
 from pytest_torchmem.analysis.advice.statements import Statement
@@ -37,7 +37,7 @@ def release_advice(step: StepLifetimes, replay: Replay, variables: Variables) ->
         is_free = not _is_held_by_autograd(tensor, keeps_graph)
         if is_free and (release := _release(step, tensor, references)):
             groups[release.reference.statement.line].append(release)
-    leftovers: dict[tuple[SourceLine | None, int], list[Lifetime]] = defaultdict(list)
+    leftovers: dict[tuple[SourceLine | None, int], list[TensorSpan]] = defaultdict(list)
     for tensor in step.older:
         if tensor.role is None and not tensor.readers and tensor.death < step.end:
             leftovers[tensor.own_line, tensor.size].append(tensor)
@@ -56,14 +56,16 @@ def release_advice(step: StepLifetimes, replay: Replay, variables: Variables) ->
         yield Advice("release", replay.saving(rewrite), _text(releases, size))
 
 
-def _is_held_by_autograd(tensor: Lifetime, keeps_graph: bool) -> bool:
+def _is_held_by_autograd(tensor: TensorSpan, keeps_graph: bool) -> bool:
     """Whether its death is autograd's doing, or might be."""
     if tensor.freed_by is not None:
         return True
     return any(keeps_graph or not saver.nodes for saver in possible_savers(tensor))
 
 
-def _release(step: StepLifetimes, tensor: Lifetime, references: list[Reference]) -> _Release | None:
+def _release(
+    step: StepLifetimes, tensor: TensorSpan, references: list[Reference]
+) -> _Release | None:
     own = [one for one in references if not is_installed(one.statement.line.filename)]
     if not own:
         return None
@@ -95,7 +97,10 @@ def _last_needed(reference: Reference) -> int:
     start, end = (
         bisect_right(finished, time, key=itemgetter(0)) for time in (reference.start, reference.end)
     )
-    uses = (time for time, statement in finished[start:end] if reference.name in statement.needs)
+    name = reference.name
+    uses = (
+        time for time, one in finished[start:end] if name in one.needs and name != one.stores_in
+    )
     return max(uses, default=reference.start)
 
 

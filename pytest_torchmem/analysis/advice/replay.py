@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import StepLifetimes, TensorSpan
 
 
 class Interval(NamedTuple):
@@ -18,19 +18,19 @@ class Rewrite:
     """How following some advice would change the step."""
 
     def __init__(self) -> None:
-        self.deaths: dict[Lifetime, float] = {}
+        self.deaths: dict[TensorSpan, float] = {}
         self.added: list[Interval] = []
 
-    def death_of(self, tensor: Lifetime) -> float:
+    def death_of(self, tensor: TensorSpan) -> float:
         return self.deaths.get(tensor, tensor.death)
 
-    def free_by(self, tensor: Lifetime, time: float) -> None:
+    def free_by(self, tensor: TensorSpan, time: float) -> None:
         self.deaths[tensor] = min(self.death_of(tensor), time)
 
-    def keep_until(self, tensor: Lifetime, time: float) -> None:
+    def keep_until(self, tensor: TensorSpan, time: float) -> None:
         self.deaths[tensor] = max(self.death_of(tensor), time)
 
-    def remove(self, tensor: Lifetime) -> None:
+    def remove(self, tensor: TensorSpan) -> None:
         self.deaths[tensor] = tensor.birth
 
 
@@ -44,7 +44,7 @@ class Replay:
     def saving(self, rewrite: Rewrite) -> int:
         return self.peak - fullest(self._intervals(rewrite))[0] if rewrite.deaths else 0
 
-    def is_at_peak(self, tensor: Lifetime) -> bool:
+    def is_at_peak(self, tensor: TensorSpan) -> bool:
         return tensor.birth <= self.peak_time < tensor.death
 
     def _intervals(self, rewrite: Rewrite) -> list[Interval]:

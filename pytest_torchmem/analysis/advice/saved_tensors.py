@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from operator import attrgetter
 
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, OperatorRun, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import OperatorRun, StepLifetimes, TensorSpan
 from pytest_torchmem.events import Role
 
 _SAVES_OUTPUT = (
@@ -22,7 +22,7 @@ _saves_output = re.compile(rf"aten::({_SAVES_OUTPUT})_?").fullmatch
 _saves_no_input = re.compile(rf"aten::({_SAVES_NO_INPUT})_?").fullmatch
 
 
-def possible_savers(tensor: Lifetime) -> list[OperatorRun]:
+def possible_savers(tensor: TensorSpan) -> list[OperatorRun]:
     """The operators whose backward nodes may have saved it."""
     if (maker := tensor.maker) is None:
         return []
@@ -32,10 +32,17 @@ def possible_savers(tensor: Lifetime) -> list[OperatorRun]:
         # In place, an operator's input is its output.
         if not _saves_no_input(reader.name) or (_saves_output(reader.name) and not reader.outputs)
     ]
+    # Attention's math kernel saves scaled copies.
+    savers = [saver for saver in savers if not (saver.runs_math_attention and _copies_all(saver))]
     if _saves_output(maker.name) or is_only_for_backward(tensor):
         savers.append(maker)
     savers += [run.function for run in (maker, *tensor.readers) if run.function]
     return [saver for saver in savers if saver.adds_to_graph]
+
+
+def _copies_all(attention: OperatorRun) -> bool:
+    """Grouped keys and values are repeated, and so it does not even save the values."""
+    return len({one.size for one in attention.inputs}) > 1
 
 
 def saves_anything(run: OperatorRun) -> bool:
@@ -43,7 +50,7 @@ def saves_anything(run: OperatorRun) -> bool:
     return saves_input or bool(_saves_output(run.name)) or "dropout" in run.name
 
 
-def is_only_for_backward(tensor: Lifetime) -> bool:
+def is_only_for_backward(tensor: TensorSpan) -> bool:
     """Such as dropout's mask: an operator has made it, but does not return it."""
     if (maker := tensor.maker) is None or tensor.readers:
         return False
@@ -56,7 +63,7 @@ def is_only_for_backward(tensor: Lifetime) -> bool:
     return tensor is not outputs[0 if re.search("norm|attention|pool", maker.name) else -1]
 
 
-def dropout_masks(operators: Iterable[OperatorRun]) -> list[Lifetime]:
+def dropout_masks(operators: Iterable[OperatorRun]) -> list[TensorSpan]:
     """Those of the CPU's dropout, which fills a tensor like its input with noise."""
     masks = []
     for run in operators:
@@ -68,7 +75,7 @@ def dropout_masks(operators: Iterable[OperatorRun]) -> list[Lifetime]:
     return masks
 
 
-def cached_until(step: StepLifetimes, tensor: Lifetime) -> int:
+def cached_until(step: StepLifetimes, tensor: TensorSpan) -> int:
     """Autocast keeps its copy of a trained weight until its block ends. 0 for other tensors."""
     if (maker := tensor.maker) is None or (module := maker.module) is None:
         return 0

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from pytest_torchmem.analysis.advice.lifetimes import (
     BEFORE_THE_STEP,
-    Lifetime,
     OperatorRun,
     StepLifetimes,
+    TensorSpan,
 )
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
 from pytest_torchmem.analysis.advice.wording import at_line
@@ -20,7 +20,7 @@ _ZEROING = ("aten::zero_", "aten::_foreach_zero_")
 def stale_gradient_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
     rewrite = Rewrite()
     zeroing: list[OperatorRun] = []
-    by_size: dict[int, list[Lifetime]] = defaultdict(list)
+    by_size: dict[int, list[TensorSpan]] = defaultdict(list)
     for tensor in (*step.older, *step.tensors):
         if tensor.role is not Role.GRADIENTS or tensor.is_read_in_parts:
             continue
@@ -52,7 +52,7 @@ def stale_gradient_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advic
     yield Advice("stale-gradients", replay.saving(rewrite), text)
 
 
-def _stale_from(step: StepLifetimes, gradient: Lifetime) -> float | None:
+def _stale_from(step: StepLifetimes, gradient: TensorSpan) -> float | None:
     """When it was last needed, if it is clear that nothing will be added to it."""
     # The recorder may skip what an optimizer reads.
     steps = [run.end for run in step.optimizers if gradient.birth < run.end < gradient.death]
@@ -76,7 +76,7 @@ def _accumulations(step: StepLifetimes) -> dict[int, list[float]]:
 
 
 def _set_to_none(
-    step: StepLifetimes, gradient: Lifetime, sums: list[float], rewrite: Rewrite
+    step: StepLifetimes, gradient: TensorSpan, sums: list[float], rewrite: Rewrite
 ) -> None:
     """It would live from the first backward pass that makes it until it is zeroed."""
     zeroings = [run.start for run in gradient.readers if run.name in _ZEROING]

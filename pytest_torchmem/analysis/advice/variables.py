@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from pytest_torchmem.analysis.advice.lifetimes import Lifetime, ModuleRun, StepLifetimes
+from pytest_torchmem.analysis.advice.lifetimes import ModuleRun, StepLifetimes, TensorSpan
 from pytest_torchmem.analysis.advice.saved_tensors import is_only_for_backward
 from pytest_torchmem.analysis.advice.statements import Statement, Statements
 from pytest_torchmem.events import SourceLine
@@ -22,9 +22,9 @@ class CallFrame:
     since: int
     """When the statement began."""
     variables: dict[str, list["Reference"]] = field(default_factory=dict)
-    returned: dict[Lifetime, int] = field(default_factory=dict)
+    returned: dict[TensorSpan, int] = field(default_factory=dict)
     """What the statement's calls have returned, and when."""
-    result: list[Lifetime] = field(default_factory=list)
+    result: list[TensorSpan] = field(default_factory=list)
     """What it returns. The line of a ``with`` around the ``return`` still runs after that."""
     finished: list[tuple[int, Statement]] = field(default_factory=list)
     """Each statement so far, after the time of its end."""
@@ -34,7 +34,7 @@ class CallFrame:
 class Reference:
     """A variable, attribute or container holds a tensor."""
 
-    tensor: Lifetime
+    tensor: TensorSpan
     name: str
     statement: Statement
     frame: CallFrame
@@ -48,9 +48,9 @@ class Variables:
     def __init__(self, step: StepLifetimes) -> None:
         self._step, self._statements = step, Statements()
         self._frames: list[CallFrame] = []
-        self._met: set[Lifetime] = set()
-        self._in_library_objects: set[Lifetime] = set()
-        self.references: dict[Lifetime, list[Reference]] = defaultdict(list)
+        self._met: set[TensorSpan] = set()
+        self._in_library_objects: set[TensorSpan] = set()
+        self.references: dict[TensorSpan, list[Reference]] = defaultdict(list)
         for time, position in step.positions:
             if not isinstance(position, ModuleRun):
                 self._move_to(position, time)
@@ -62,7 +62,7 @@ class Variables:
         for frame in reversed(self._frames):
             self._finish(frame, step.end)
 
-    def dropped_at(self, tensor: Lifetime) -> float:
+    def dropped_at(self, tensor: TensorSpan) -> float:
         """When it would be freed if autograd did not hold it."""
         if tensor.maker is None:
             return tensor.death
@@ -131,13 +131,13 @@ class Variables:
         if statement.returns:
             frame.result = value
 
-    def _refer(self, tensor: Lifetime, name: str, frame: CallFrame, time: int) -> Reference:
+    def _refer(self, tensor: TensorSpan, name: str, frame: CallFrame, time: int) -> Reference:
         assert frame.statement
         self.references[tensor].append(Reference(tensor, name, frame.statement, frame, time))
         return self.references[tensor][-1]
 
-    def _value(self, frame: CallFrame, statement: Statement, time: int) -> list[Lifetime]:
-        value: dict[Lifetime, None] = {}
+    def _value(self, frame: CallFrame, statement: Statement, time: int) -> list[TensorSpan]:
+        value: dict[TensorSpan, None] = {}
         for tensor in self._step.born_in(frame.since, time):
             if tensor.death > time and tensor.is_from_forward:
                 if self._is_result(tensor, frame, time):
@@ -159,7 +159,7 @@ class Variables:
                     value[tensor] = None
         return list(value)
 
-    def _is_result(self, tensor: Lifetime, frame: CallFrame, time: int) -> bool:
+    def _is_result(self, tensor: TensorSpan, frame: CallFrame, time: int) -> bool:
         readers = tensor.readers
         last_read = readers[-1].start if readers else -1
         # A library's object, such as a cache of keys and values, usually comes with the output.

@@ -14,6 +14,8 @@ from pytest_torchmem.programs.inside.recorder import SETUP
 
 # The first step also has the setup's share of these, such as DDP's broadcast of the weights.
 _OF_LAST_STEP = ("flops", *FLOP_PARTS, "communication")
+# For advice. A large model's step, with all its accumulated passes, is longer than any test's.
+_MOST_EVENTS = 2_000_000
 
 
 class _NamedStep(NamedTuple):
@@ -26,7 +28,7 @@ class StepAnalysis:
 
     def __init__(self, usable: int) -> None:
         self._usable = usable
-        self._analysis = Analysis(flops=True, timeline=True, counts_all=True)
+        self._analysis = Analysis(flops=True, timeline=True, counts_all=True, keeps=_MOST_EVENTS)
         self._analysis.listener = self._after
         self.feed = self._analysis.feed
         self._fullest: dict[str, tuple[int, _NamedStep]] = {}
@@ -46,7 +48,11 @@ class StepAnalysis:
         """Of the step with the highest peak, and its name."""
         name, step = self._fullest[device][1]
         measured = self._analysis.measurement("step", step).devices[device]
-        if self._last is not None and self._last is not step and device in self._last.devices:
+        if (
+            self._last is not None
+            and self._last.devices is not step.devices
+            and device in self._last.devices
+        ):
             last = self._analysis.measurement("step", self._last).devices[device]
             measured = replace(measured, **{f: getattr(last, f) for f in _OF_LAST_STEP})
         return name, measured
@@ -74,7 +80,8 @@ class StepAnalysis:
             step = self._end_step(event.name)
             if event.name != SETUP:
                 left = {name: one.net_allocated for name, one in self._analysis.memories.items()}
-                self._last, self._left_by_steps = step, [*self._left_by_steps[-2:], left]
+                self._left_by_steps = [*self._left_by_steps[-2:], left]
+                self._last = replace(step, recorded={})
         elif type(event) is AllocatorState and event.reserved > self._usable:
             origin = self._analysis.position.origin()
             if type(previous) is UnseenAllocate:
@@ -91,6 +98,7 @@ class StepAnalysis:
             if size > most or (size == most and is_busy):
                 self._fullest[device] = size, step
         for device, origin in self._just_ran_out.items():
-            self._ran_out.setdefault(device, (origin, step))
+            without_events = _NamedStep(name, replace(step.figures, recorded={}))
+            self._ran_out.setdefault(device, (origin, without_events))
         self._analysis.begin_step()
         return step.figures

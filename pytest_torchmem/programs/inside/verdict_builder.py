@@ -127,7 +127,7 @@ class VerdictBuilder:
             was_stopped=self.facts.was_stopped,
             fullest_step=fullest_step,
             kinds=_kinds(measured, needed),
-            details=_details(measured),
+            details=_details(measured, advice=not need.fits and self.facts.error is None),
             growth=self._growth(history.trace, measured, replayer),
         )
 
@@ -191,12 +191,12 @@ def _kinds(measured: Measurement, needed: int) -> dict[str, int]:
     return kinds | {"fragmentation": max(0, needed - sum(kinds.values()))}
 
 
-def _details(measured: Measurement) -> ReportDetails:
+def _details(measured: Measurement, *, advice: bool) -> ReportDetails:
     entry = entry_of(measured, automatic=False)
     compared = Comparison(
         measured, entry, None, [overall(Status.UNCOMPARED, entry)], measured.notes
     )
-    details = details_of(compared, ())
+    details = details_of(compared, (), advice=advice)
     if largest := details.largest.get("peak"):
         layers = folded(layer_shares("peak", None, entry))
         more = len(layers[_LAYERS_KEPT:])
