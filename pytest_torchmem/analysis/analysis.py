@@ -39,7 +39,7 @@ class Analysis:
 
         It ``keeps`` up to so many events of a step, for advice.
         """
-        self._kept, self._has_rule_calls = KeptEvents(keeps), False
+        self._kept, self._has_rule_calls = KeptEvents(keeps, has_shapes=flops), False
         self.listener: Callable[[Event], None] | None = None
         """Gets each event after the analysis has handled it, except allocations of workspace."""
         self.position = ProgramPosition()

@@ -63,14 +63,17 @@ def _candidates(step: StepLifetimes) -> Iterator[tuple[list[_Region], int]]:
             blocks[kind, depths[module]].append(_Region(module, module.start, module.end))
         if kind == "Sequential" and len(module.callees) >= _LEAST_LAYERS_IN_SEQUENTIAL:
             chains[module.layer].append(module)
-    has_blocks = False
-    for key in sorted(blocks, key=lambda key: key[1]):
+    repeated: dict[tuple[str, int], list[_Region]] = defaultdict(list)
+    for (kind, depth), regions in sorted(blocks.items(), key=lambda item: item[0][1]):
         # Calling a model twice, as in gradient accumulation, does not make its parts repeated.
-        regions = blocks[key]
-        callers = {_outermost(region.module) for region in regions}
-        if len(regions) > len(callers) or (key[1] == 1 and len(regions) > 1):
-            has_blocks |= bool(regions[0].module.callees)
-            yield regions, 0
+        models = {_outermost(region.module) for region in regions}
+        if len(regions) > (len(models) if depth > 1 else 1):
+            # The layers of an encoder and of a decoder go together.
+            module = regions[0].module
+            is_listed = module.callees and step.names[module.layer][-1:].isdecimal()
+            repeated["" if is_listed else kind, depth] += regions
+    yield from ((regions, 0) for regions in repeated.values())
+    has_blocks = any(regions[0].module.callees for regions in repeated.values())
     for calls in () if has_blocks else chains.values():
         segments = isqrt(len(calls[0].callees))
         yield [region for call in calls for region in _segments(call, segments)], segments

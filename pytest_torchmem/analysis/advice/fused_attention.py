@@ -6,7 +6,7 @@ from importlib.metadata import version
 from math import prod
 
 from pytest_torchmem.analysis.advice.attention_calls import AttentionCall, attention_calls
-from pytest_torchmem.analysis.advice.lifetimes import Phase, StepLifetimes, TensorSpan
+from pytest_torchmem.analysis.advice.lifetimes import NodeRun, Phase, StepLifetimes, TensorSpan
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
 from pytest_torchmem.analysis.advice.saved_tensors import dropout_masks
 from pytest_torchmem.analysis.advice.wording import at_line, is_in_transformers, layers_named
@@ -75,10 +75,23 @@ def _fuse(step: StepLifetimes, call: AttentionCall, rewrite: Rewrite) -> None:
             rewrite.added.append(Interval(first.start, until, original.size // 2))
         else:
             rewrite.keep_until(original, kept_until)
+    # Its backward holds the output's gradient while it makes the three others.
+    if nodes and (gradient := _output_gradient(call, nodes)):
+        rewrite.keep_until(gradient, backward_end)
     # Its backward needs its output, which takes no copy to transpose, and a sum for each row.
     copies = [one for run in call.output.readers if run.name in _COPIES for one in run.outputs]
     rewrite.keep_until(copies[0] if copies else call.output, kept_until)
     rewrite.added.append(Interval(second.start, kept_until, _FP32 * first.batch * first.rows))
+
+
+def _output_gradient(call: AttentionCall, nodes: list[NodeRun]) -> TensorSpan | None:
+    freed = (one for node in nodes for one in node.freed if one.size == call.output.size)
+    start = min(node.start for node in nodes)
+    return max(
+        (one for one in freed if call.output.birth < one.birth < start),
+        key=lambda one: one.birth,
+        default=None,
+    )
 
 
 def _fuse_recomputed(call: AttentionCall, original: AttentionCall, rewrite: Rewrite) -> None:

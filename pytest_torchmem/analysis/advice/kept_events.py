@@ -30,6 +30,7 @@ class RecordedStep(NamedTuple):
     slices: tuple[_Slice, ...] | None
     older: Mapping[str, Sequence[OlderTensor]]
     limit: int
+    has_shapes: bool
 
     def events(self) -> Iterator[Event]:
         """Without the allocations that are workspace."""
@@ -40,8 +41,8 @@ class RecordedStep(NamedTuple):
 class KeptEvents:
     """Holds references to the chunks of the running step, and to none once they are too many."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, *, has_shapes: bool) -> None:
+        self._limit, self._has_shapes = limit, has_shapes
         self._rest = _Slice((), set(), 0, 0)
         self.begin_step({})
 
@@ -63,7 +64,7 @@ class KeptEvents:
 
     def step(self) -> RecordedStep:
         slices = tuple(self._slices) if self._count <= self._limit else None
-        return RecordedStep(slices, self._older, self._limit)
+        return RecordedStep(slices, self._older, self._limit, self._has_shapes)
 
     def _keep(self, stop: int) -> None:
         self._count += stop - self._rest.start

@@ -84,7 +84,7 @@ class LifetimeReader:
         step.end = self._time = self._time + 1
         while self._scopes:
             self._leave(None)
-        step.knows_reads = self._last_read >= 0 and not self._is_compiled
+        step.knows_reads = recorded.has_shapes and not self._is_compiled
 
     @property
     def _phase(self) -> Phase:
@@ -108,6 +108,7 @@ class LifetimeReader:
             tensor.death = self._time
             if self._phase is Phase.BACKWARD and self._step.nodes:
                 tensor.freed_by = self._node or self._step.nodes[-1]
+                tensor.freed_by.freed.append(tensor)
 
     def _expire(self, event: events.StorageDied) -> None:
         tensor = self._live.get(event.storage.address)
@@ -190,7 +191,7 @@ class LifetimeReader:
             return
         if ended.name in COPY_OR_VIEW and not ended.outputs:
             for tensor in ended.inputs:
-                tensor.readers.remove(ended)
+                tensor.readers.pop()
             ended.inputs.clear()
         elif (
             "::" not in ended.name

@@ -50,6 +50,8 @@ class OperatorRun:
     inputs: list["TensorSpan"] = field(default_factory=list)
     outputs: list["TensorSpan"] = field(default_factory=list)
     """All that it allocates but workspace."""
+    results: list["TensorSpan"] | None = None
+    """A cache for `results_of`, since a recurrent layer has thousands of outputs."""
     nodes: list["NodeRun"] = field(default_factory=list)
     """Its own backward nodes, if they ran."""
 
@@ -66,6 +68,7 @@ class NodeRun:
     start: int
     end: int
     forward: OperatorRun | None
+    freed: list["TensorSpan"] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
@@ -104,6 +107,10 @@ class TensorSpan:
     readers: list[OperatorRun] = field(default_factory=list)
     """Outside backward passes, whose reads are not recorded."""
     is_read_in_parts: bool = False
+
+    def is_read_in(self, start: float, end: float) -> bool:
+        index = bisect_left(self.readers, start, key=attrgetter("start"))
+        return index < len(self.readers) and self.readers[index].start <= end
 
     @property
     def is_from_forward(self) -> bool:
@@ -145,6 +152,11 @@ class StepLifetimes:
     def operators_in(self, start: float, end: float) -> list[OperatorRun]:
         key, runs = attrgetter("start"), self.operators
         return runs[bisect_left(runs, start, key=key) : bisect_right(runs, end, key=key)]
+
+    def next_node(self, time: float) -> int:
+        """When the next backward node starts, or else the step ends."""
+        index = bisect_left(self.nodes, time, key=attrgetter("start"))
+        return self.nodes[index].start if index < len(self.nodes) else self.end
 
     def class_of(self, module: ModuleRun) -> str:
         return self.layers[module.layer].class_name

@@ -9,11 +9,14 @@ from pytest_torchmem.analysis.advice.saved_tensors import (
     cached_until,
     dropout_masks,
     possible_savers,
+    results_of,
 )
 from pytest_torchmem.analysis.advice.variables import Variables
 from pytest_torchmem.analysis.advice.wording import at_line, layers_named
 from pytest_torchmem.events import Role, SourceLine
 from pytest_torchmem.measurement import Advice
+
+_RECURRENT = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
 
 
 def no_grad_advice(step: StepLifetimes, replay: Replay, variables: Variables) -> Iterator[Advice]:
@@ -56,6 +59,13 @@ def _without_graph(
     # A mask that does not outlive dropout's kernel counts as workspace.
     for mask in dropout_masks(run for run in operators if run.name != "aten::bernoulli_"):
         rewrite.remove(mask)
+    for run in operators:
+        if run.name in _RECURRENT and run.adds_to_graph:
+            # The gates of each time step go at once. Only each layer's output lasts.
+            results = {one.size for one in results_of(run)}
+            for tensor in run.outputs:
+                if tensor.death > run.end and tensor.size not in results:
+                    rewrite.remove(tensor)
     for module in step.modules:
         if operators[0].start <= module.end and module.start <= operators[-1].start:
             _take_fast_path(step, module, rewrite)

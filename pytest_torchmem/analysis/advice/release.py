@@ -75,7 +75,7 @@ def _release(
     reference = min(
         (one for one in own if one.start == since and one.frame is longest.frame), key=_last_needed
     )
-    unseen = [time for time in step.unseen_reads if time < tensor.death]
+    unseen = step.unseen_reads[: bisect_left(step.unseen_reads, tensor.death)]
     last_use = max([_last_needed(reference), *unseen[-1:], *(run.end for run in tensor.readers)])
     finished = reference.frame.finished
     index = bisect_left(finished, last_use, key=itemgetter(0))
@@ -93,15 +93,9 @@ def _release(
 
 def _last_needed(reference: Reference) -> int:
     """Some uses run no operator, such as ``x.numpy()`` and ``output.backward(x)``."""
-    finished = reference.frame.finished
-    start, end = (
-        bisect_right(finished, time, key=itemgetter(0)) for time in (reference.start, reference.end)
-    )
-    name = reference.name
-    uses = (
-        time for time, one in finished[start:end] if name in one.needs and name != one.stores_in
-    )
-    return max(uses, default=reference.start)
+    times = reference.frame.needs.get(reference.name, [])
+    before = bisect_right(times, reference.end)
+    return max([reference.start, *times[max(before - 1, 0) : before]])
 
 
 def _text(releases: list[_Release], size: int) -> str:

@@ -1,10 +1,8 @@
 """Which tensors autograd or autocast may hold, as far as their operators tell."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import pairwise
-from operator import attrgetter
 
 from pytest_torchmem.analysis.advice.lifetimes import OperatorRun, StepLifetimes, TensorSpan
 from pytest_torchmem.events import Role
@@ -54,13 +52,17 @@ def is_only_for_backward(tensor: TensorSpan) -> bool:
     """Such as dropout's mask: an operator has made it, but does not return it."""
     if (maker := tensor.maker) is None or tensor.readers:
         return False
-    outputs = [one for one in maker.outputs if one.death > maker.end]
-    if len(outputs) < 2:
-        return False
-    if any(one.readers for one in outputs):
-        return True
-    # Norms and fused attention allocate their result first, and composite operators last.
-    return tensor is not outputs[0 if re.search("norm|attention|pool", maker.name) else -1]
+    return tensor.death > maker.end and tensor not in results_of(maker)
+
+
+def results_of(run: OperatorRun) -> list[TensorSpan]:
+    """What it returns, as far as can be told: what is read later, or else one tensor."""
+    if run.results is None:
+        outputs = [one for one in run.outputs if one.death > run.end]
+        # Norms and fused attention allocate their result first, and composite operators last.
+        likely = outputs[:1] if re.search("norm|attention|pool", run.name) else outputs[-1:]
+        run.results = [one for one in outputs if one.readers] or likely
+    return run.results
 
 
 def dropout_masks(operators: Iterable[OperatorRun]) -> list[TensorSpan]:
@@ -91,5 +93,4 @@ def cached_until(step: StepLifetimes, tensor: TensorSpan) -> int:
     if tensor not in [one for one in maker.outputs if one.size == tensor.size][:weights]:
         return 0
     # The block's end is not recorded. It usually has the loss, and no backward pass.
-    later = bisect_left(step.nodes, tensor.birth, key=attrgetter("start"))
-    return step.nodes[later].start if later < len(step.nodes) else step.end
+    return step.next_node(tensor.birth)

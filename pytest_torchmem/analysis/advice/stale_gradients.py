@@ -57,8 +57,7 @@ def _stale_from(step: StepLifetimes, gradient: TensorSpan) -> float | None:
     # The recorder may skip what an optimizer reads.
     steps = [run.end for run in step.optimizers if gradient.birth < run.end < gradient.death]
     used = max([gradient.birth, *steps, *(run.end for run in gradient.readers)])
-    backward = [node.end for node in step.nodes if used < node.start < gradient.death]
-    if backward:
+    if step.next_node(used) < min(gradient.death, step.end):
         return None
     # One that is never dropped may be accumulated in a later block, unless it has been applied.
     if gradient.death > step.end and steps[-1:] != [used]:

@@ -28,6 +28,8 @@ class CallFrame:
     """What it returns. The line of a ``with`` around the ``return`` still runs after that."""
     finished: list[tuple[int, Statement]] = field(default_factory=list)
     """Each statement so far, after the time of its end."""
+    needs: dict[str, list[int]] = field(default_factory=dict)
+    """By variable, the ends of the statements that have needed it."""
 
 
 @dataclass(eq=False)
@@ -116,6 +118,8 @@ class Variables:
         if not (statement := frame.statement):
             return
         frame.finished.append((time, statement))
+        for name in statement.needs - {statement.stores_in}:
+            frame.needs.setdefault(name, []).append(time)
         value = self._value(frame, statement, time)
         frame.returned = {}
         for name in statement.assigns:
@@ -145,8 +149,7 @@ class Variables:
                 self._met.add(tensor)
         for name in statement.uses:
             held = [one.tensor for one in frame.variables.get(name, ()) if one.tensor.death > time]
-            reads = (run.start for tensor in held for run in tensor.readers)
-            is_consumed = any(frame.since <= read <= time for read in reads)
+            is_consumed = any(tensor.is_read_in(frame.since, time) for tensor in held)
             for tensor in held:
                 is_spent = bool(tensor.readers) and tensor.readers[-1].start <= time
                 is_spent &= tensor not in self._in_library_objects

@@ -60,7 +60,7 @@ class DeviceMemory:
         self._communication = (self._communication or 0) + size
 
     def read(self, address: int, size: int) -> None:
-        if self._live.get(address) not in self._toward_peak:
+        if not self._counts_all and self._live.get(address) not in self._toward_peak:
             self._untracked_reads[address] = max(size, self._untracked_reads.get(address, 0))
 
     def allocate(self, address: int, size: int, origin: Origin, *, is_workspace: bool) -> None:

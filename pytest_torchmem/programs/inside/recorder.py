@@ -46,7 +46,9 @@ class ProgramRecorder(ProfilerRecorder):
         """Called when ``step`` returns, of anything that looks like an optimizer."""
         self.at_next_line: Callable[[], None] | None = None
         """Called at the next line outside a backward pass."""
-        super().__init__((), consume, needs_shapes, USER_RULES)
+        super().__init__((), consume, needs_shapes, USER_RULES, gates=True)
+        # Advice needs what operators read. Unlike in a test, what an import allocates counts.
+        self._calls.ignore(TracedFunction.IMPORT)
         # All on the GPU counts anyway, and a model that is only looked at may belong on the host.
         self._calls.ignore(TracedFunction.MODULE_ATTRIBUTE)
 

@@ -163,15 +163,15 @@ def test_fused_attention_in_torchs_own_layer():
 
 
 def follow_each_kind_on_a_gpu():
-    run, small = partial(train, device="cuda"), {"batch": 1, "length": 8}
-    faulty = run(eager_gpt(depth=2), holds_outputs=True, zero="between")
+    run, small = partial(train, device="cuda", length=64), {"batch": 1, "length": 8}
+    faulty = run(eager_gpt(), holds_outputs=True, zero="in place")
     changes = {
-        "checkpoint": lambda: run(checkpointed(eager_gpt(depth=2)), **faults),
-        "fused-attention": lambda: run(gpt(depth=2), **faults),
-        "release": lambda: run(eager_gpt(depth=2), zero="between"),
-        "stale-gradients": lambda: run(eager_gpt(depth=2), holds_outputs=True),
+        "checkpoint": lambda: run(checkpointed(eager_gpt()), **faults),
+        "fused-attention": lambda: run(gpt(), **faults),
+        "release": lambda: run(eager_gpt(), zero="in place"),
+        "stale-gradients": lambda: run(eager_gpt(), holds_outputs=True),
     }
-    faults = {"holds_outputs": True, "zero": "between"}
+    faults = {"holds_outputs": True, "zero": "in place"}
     for code, changed in changes.items():
         follow(code, faulty, changed())
     follow("no-grad", infer(cnn(2), "cuda"), infer(cnn(2), "cuda", gradients=False))
