@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pytest_torchmem.curves import Curve
 from pytest_torchmem.deferred import Deferred, is_complete
+from pytest_torchmem.errors import MeasurementError
 from pytest_torchmem.events import Role, SourceLine
 from pytest_torchmem.figures import FIGURES, Figures, Layer, unit_of
 from pytest_torchmem.layer_table import layer_lines
@@ -106,6 +107,8 @@ class Measurement(Figures, _Named):
     @property
     def advice(self) -> tuple[Advice, ...]:
         """Ways to lower ``peak``, largest first. They are worked out on first use."""
+        if not is_complete(self):
+            raise MeasurementError("'advice' is not known until the measured block has ended.")
         return self._advisor()
 
     def __repr__(self) -> str:

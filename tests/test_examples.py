@@ -21,12 +21,9 @@ def test_they_match_their_baselines_exactly(examples):
 
 def test_planted_faults_fail_until_they_are_accepted(examples, monkeypatch):
     monkeypatch.setenv("PLANT_REGRESSION", "1")
-    monkeypatch.setenv(
-        "PYTEST_ADDOPTS",
-        " ".join(
-            f"--ignore=examples/{name}" for name in ("test_llama_on_a_gpu.py", "test_advice.py")
-        ),
-    )
+    # No update accepts a step that is over its budget.
+    ignored = "--ignore=examples/test_llama_on_a_gpu.py --ignore=examples/test_advice.py"
+    monkeypatch.setenv("PYTEST_ADDOPTS", ignored)
     result = examples("--torchmem")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*layer changed: top.0 (Conv2d): stride [[]2, 2] -> [[]1, 1]"])

@@ -84,6 +84,8 @@ class Analysis:
             events.GradientMode: self._setup.add_gradient_mode,
             events.SetupFact: self._setup.add,
             events.ProcessGrowth: lambda growth: setattr(self, "_growth", growth),
+            # profile_lines gives no advice, and kept events would add to the memory that it reads.
+            events.LineSample: lambda sample: self._kept.keep_none(),
             events.StepEnd: self._kept.keep_until,
             Note: self._notes.setdefault,
         }

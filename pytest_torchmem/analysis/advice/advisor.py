@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pytest_torchmem.analysis.advice.kept_events import RecordedStep
@@ -19,8 +20,12 @@ class AdviceInput(NamedTuple):
     layers: Mapping[int, LayerSeen]
 
 
+@dataclass(init=False, eq=False)
 class Advisor:
-    """Holds a step's events until it is called, and from then on only the advice."""
+    """Holds a step's events until it is called, and from then on only the advice.
+
+    It is a dataclass without fields, so that ``asdict`` of a measurement has only plain values.
+    """
 
     def __init__(self, known: AdviceInput | tuple[Advice, ...] | bytes) -> None:
         self._known = known

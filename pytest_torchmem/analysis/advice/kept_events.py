@@ -50,6 +50,9 @@ class KeptEvents:
         self._slices: list[_Slice] = []
         self._older, self._count = older, 0
 
+    def keep_none(self) -> None:
+        self._limit = 0
+
     def begin_chunk(self, chunk: Sequence[Event], workspace: set[int]) -> None:
         self._rest = _Slice(chunk, workspace, 0, len(chunk))
 

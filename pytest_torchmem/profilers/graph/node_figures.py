@@ -94,7 +94,7 @@ def _flops(recorded: Sequence[Event], starts: Mapping[int, int]) -> dict[str, Co
             relabelled.append(SourceLine("", starts[position]))
         if type(event) is not SourceLine:
             relabelled.append(event)
-    analysis = Analysis(flops=True)
+    analysis = Analysis(flops=True, keeps=0)
     analysis.feed(relabelled)
     sources = analysis.measurement("nodes", analysis.step_figures()).sources
     columns: dict[str, Counter[int]] = {"flops_forward": Counter(), "flops_backward": Counter()}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import json
 import pickle
 import weakref
 
@@ -60,6 +61,7 @@ def test_it_survives_copying_and_is_worked_out_only_when_asked_for(replays):
         forgets_a_tensor()
     sent = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(step))))
     copies = [dataclasses.replace(step, name="other"), copy.deepcopy(step), step.devices["cpu"]]
+    assert json.loads(json.dumps(dataclasses.asdict(step)))["peak"] == step.peak
     assert (sent, replays) == (step, [])
     for one in (step, sent, *copies):
         assert savings(one) == [("release", 4 * MIB)]
