@@ -79,6 +79,8 @@ class ReportDetails(NamedTuple):
     """Why it has moved: the lines with which its failure opens."""
     advice: tuple[Advice, ...]
     curves: dict[str, Curve]
+    budgets_at_sizes: list[Budget]
+    """Those on one of the ``curves``, whether they hold or not."""
 
 
 def details_of(
@@ -95,6 +97,7 @@ def details_of(
     changes = {f: parts for f in in_order if (parts := change_in(f, comparison))}
     sentences = edits_between(baseline, entry).sentences() if baseline else {}
     edits = [line for lines in sentences.values() for line in lines]
+    curves = dict(curves_of(measurement))
     return ReportDetails(
         {f: n for f, n in figures.items() if f in limits or not FIGURES[f].varies},
         measurement.headroom,
@@ -108,7 +111,8 @@ def details_of(
         timeline_of(measurement),
         explain(comparison).main,
         measurement.advice[:_MOST_ADVICE] if advice else advice_for(comparison),
-        dict(curves_of(measurement)),
+        curves,
+        [one for one in budgets if one.at is not None and one.figure in curves],
     )
 
 

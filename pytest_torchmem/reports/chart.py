@@ -1,4 +1,7 @@
-"""Lays out the picture of a timeline, in the units of its SVG."""
+"""Lays out the picture of a timeline: x in percent of its width, and y in pixels.
+
+Only the width follows the window, so that labels have one size at any width.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, groupby
@@ -9,7 +12,6 @@ from pytest_torchmem.text.units import BYTES
 
 _MAX_TICKS = 5
 _LINE_HEIGHT = 16
-_ROOM_FOR_PHASE_NAME = 70
 _MARGIN = 0.02  # Of the traffic, for the states before and after the step to be seen.
 _TOP_PADDING = 1.06
 _FARTHEST_LIMIT = 2  # Times the peak. Drawing a limit beyond it would flatten the step.
@@ -29,7 +31,6 @@ class PhaseSpan(NamedTuple):
     phase: str
     x: float
     width: float
-    has_room_for_name: bool
 
 
 class Level(NamedTuple):
@@ -41,11 +42,16 @@ class Level(NamedTuple):
     """``None`` if it is above the chart."""
     label_y: float
 
+    @property
+    def label(self) -> str:
+        arrow = " \N{UPWARDS ARROW}" * (self.y is None)
+        return f"{self.name} {BYTES.format(self.amount)}{arrow}"
+
 
 class Chart:
     """All that the template chart.html draws. ``budget`` and ``baseline`` are the peak's."""
 
-    left, right, top, bottom = 78, 836, 30, 320
+    left, right, top, bottom = 0, 100, 8, 240
 
     def __init__(
         self, timeline: Sequence[TimelinePoint], budget: int | None, baseline: int | None
@@ -59,17 +65,17 @@ class Chart:
         )
         self._timeline, self._edges = timeline, self._column_edges(timeline)
         fullest = totals.index(peak)
-        self.peak_x = round((self._edges[fullest] + self._edges[fullest + 1]) / 2, 1)
+        self.peak_x = round((self._edges[fullest] + self._edges[fullest + 1]) / 2, 2)
         self.peak_y = self._y(peak)
         self.areas = [
             Area(BANDS[band], self._outline(band), timeline[fullest].amounts[band])
             for band in reversed(range(len(BANDS)))
             if any(point.amounts[band] for point in timeline)
         ]
-        self.spans = []
-        for phase, start, end in self._runs(point.phase for point in timeline):
-            width = round(end - start, 1)
-            self.spans.append(PhaseSpan(phase, start, width, width >= _ROOM_FOR_PHASE_NAME))
+        self.spans = [
+            PhaseSpan(phase, start, round(end - start, 2))
+            for phase, start, end in self._runs(point.phase for point in timeline)
+        ]
         step = next(1 << power for power in count() if (1 << power) * _MAX_TICKS >= self._ceiling)
         self.ticks = [(self._y(n), BYTES.format(n)) for n in range(0, int(self._ceiling) + 1, step)]
         self.levels = list(self._levels(amounts))
@@ -79,7 +85,7 @@ class Chart:
         traffic = timeline[-1].traffic
         margin = _MARGIN * traffic or 1
         scale = (self.right - self.left) / (traffic + 2 * margin)
-        inner = [round(self.left + scale * (margin + point.traffic), 1) for point in timeline[:-1]]
+        inner = [round(self.left + scale * (margin + point.traffic), 2) for point in timeline[:-1]]
         return [self.left, *inner, self.right]
 
     def _y(self, amount: int) -> float:
@@ -102,5 +108,5 @@ class Chart:
         label_y = -float(_LINE_HEIGHT)
         for name, amount in sorted(amounts.items(), key=lambda item: -item[1]):
             y = self._y(amount) if amount <= self._ceiling else None
-            label_y = max(y or self.top - _LINE_HEIGHT, label_y + _LINE_HEIGHT)
+            label_y = max(y or 0, label_y + _LINE_HEIGHT)
             yield Level(name, amount, y, label_y)

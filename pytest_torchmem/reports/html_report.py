@@ -1,24 +1,48 @@
 """The HTML report: one page with no script, which asks the network for nothing."""
 
-from collections.abc import Iterator
-from itertools import groupby
+import re
+from collections.abc import Iterator, Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from pytest_torchmem.baselines.entries import environment
-from pytest_torchmem.checks.comparison import Finding, Status
-from pytest_torchmem.figures import FIGURES, unit_of
+from pytest_torchmem.checks.comparison import Status
+from pytest_torchmem.figures import parts_of, unit_of
+from pytest_torchmem.measurement import BANDS
 from pytest_torchmem.notes import with_code
-from pytest_torchmem.reports import breakdowns
+from pytest_torchmem.reports import html_overview, html_tables
+from pytest_torchmem.reports.breakdowns import edit_lines
 from pytest_torchmem.reports.chart import Chart
 from pytest_torchmem.reports.contents import Report, ReportRecord
-from pytest_torchmem.reports.wording import STATUS_WORDS, cells_of, change_text
-from pytest_torchmem.text.tables import printable
+from pytest_torchmem.reports.curve_chart import curve_charts
+from pytest_torchmem.reports.wording import STATUS_WORDS
+from pytest_torchmem.text.tables import listed, printable
 from pytest_torchmem.text.units import BYTES
+
+_ROOM_FOR_DETAILS = 4_000_000
+"""Characters. Measurements further down the page have no charts, layers or lines."""
+_LONGEST_WORD = 34
+"""Characters that fit the narrowest column on a phone."""
+_AFTER_PUNCTUATION = re.compile(r"(?<=[.,:/\\(\[=])(?![\d.:=)\]]|$)")
+_AFTER_UNDERSCORE = re.compile(r"(?<=[^_]_)(?!_)")
 
 
 def render(report: Report) -> str:
+    templates, groups = _templates(), html_overview.groups_of(report.records)
+    records = [record for group in groups for record in group.records]
+    return templates.get_template("page.html").render(
+        report=report,
+        groups=groups,
+        bodies=dict(zip(map(id, records), _bodies(templates, records), strict=True)),
+        id=id,
+        opened=_the_one_to_open(records),
+        lower_bounds={f"virtual:{run['gpu']}" for run in report.runs if not run.get("followed")},
+        environment=environment(),
+    )
+
+
+def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader("pytest_torchmem.reports"),
         autoescape=True,
@@ -27,15 +51,27 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(bytes=BYTES.format, words=STATUS_WORDS.__getitem__)
-    templates.filters.update(css_class=_css_class, with_code=with_code)
-    templates.globals.update(
-        breakdowns=breakdowns, cells_of=cells_of, Chart=Chart, figure_rows=_figure_rows
-    )
-    groups = [(status, list(run)) for status, run in groupby(report.records, lambda r: r.status)]
-    return templates.get_template("page.html").render(
-        report=report, groups=groups, environment=environment()
-    )
+    templates.filters.update(bytes=BYTES.format, words=STATUS_WORDS.__getitem__, listed=listed)
+    templates.filters.update(css_class=_css_class, with_code=with_code, breakable=_breakable)
+    templates.globals.update(overview=html_overview, tables=html_tables, edit_lines=edit_lines)
+    templates.globals.update(Chart=Chart, curve_charts=curve_charts, bands=BANDS)
+    templates.globals.update(unit_of=unit_of, parts_of=parts_of)
+    return templates
+
+
+def _bodies(templates: Environment, records: Sequence[ReportRecord]) -> Iterator[Markup]:
+    """What each measurement opens to."""
+    template, room = templates.get_template("measurement.html"), _ROOM_FOR_DETAILS
+    for number, record in enumerate(records):
+        body = template.render(record=record, number=number, in_full=room > 0)
+        room -= len(body)
+        yield Markup(body)
+
+
+def _the_one_to_open(records: Sequence[ReportRecord]) -> ReportRecord | None:
+    """Of several, an open one would push the others off the screen."""
+    candidates = [record for record in records if record.status.is_bad] or records
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def _escape_unprintable(value: object) -> object:
@@ -47,16 +83,20 @@ def _css_class(status: Status) -> str:
     return "bad" if status.is_bad else {Status.IMPROVED: "good", Status.NEW: "new"}.get(status, "")
 
 
-def _figure_rows(record: ReportRecord) -> Iterator[tuple[str, str, str, list[str]]]:
-    """For each figure: its name, its CSS class, its exact amount, and its cells."""
-    details = record.details
-    worst = {found.figure: found.status for found in reversed(record.findings)}
-    for figure in FIGURES:
-        unit, now = unit_of(figure), details.figures.get(figure)
-        before, limit = (details.baseline or {}).get(figure), details.budgets.get(figure)
-        if now or before or limit is not None or figure in worst:
-            amounts = ["" if n is None else unit.format(n) for n in (limit, before, now)]
-            change = change_text(Finding(Status.UNCHANGED, figure, before, now))
-            exactly = "" if now is None else unit.format_exactly(now)
-            status = worst.get(figure, Status.UNCHANGED)
-            yield figure, _css_class(status), exactly, [*amounts, change]
+def _breakable(text: str) -> str:
+    """A browser breaks lines only at spaces, and code or a path can go a long way without one."""
+    words = printable(text).split(" ")
+    if max(map(len, words)) <= _LONGEST_WORD:
+        return text
+    return Markup(" ").join(Markup("<wbr>").join(_pieces_of(word)) for word in words)
+
+
+def _pieces_of(word: str) -> list[str]:
+    pieces = [word]
+    for boundary in (_AFTER_PUNCTUATION, _AFTER_UNDERSCORE):
+        pieces = [
+            part
+            for piece in pieces
+            for part in (boundary.split(piece) if len(piece) > _LONGEST_WORD else [piece])
+        ]
+    return pieces

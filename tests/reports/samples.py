@@ -76,7 +76,7 @@ class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
         self.elements, self.texts = [], []
-        self.feed(source)
+        self.feed(source.replace("<wbr>", ""))
 
     def handle_starttag(self, tag, attributes):
         self.elements.append((tag, dict(attributes)))

@@ -33,8 +33,8 @@ def test_bands_are_stacked_to_scale_under_their_phases():
     scale = (chart.right - chart.left) / (500 + 2 * margin)
     spans = {span.phase: span.width / scale for span in chart.spans}
     widths = {"forward": margin + 200, "backward": 100, "optimizer": 200 + margin}
-    assert spans == pytest.approx(widths, abs=0.2)
-    assert chart.peak_x == pytest.approx(chart.left + scale * (margin + 250), abs=0.2)
+    assert spans == pytest.approx(widths, abs=0.1)
+    assert chart.peak_x == pytest.approx(chart.left + scale * (margin + 250), abs=0.02)
 
 
 def test_a_distant_budget_is_named_without_flattening_the_step():
@@ -43,20 +43,31 @@ def test_a_distant_budget_is_named_without_flattening_the_step():
     assert chart.peak_y == Chart(timeline, None, None).peak_y
     budget, peak, baseline = chart.levels
     assert (budget.name, budget.y, peak.y) == ("budget", None, baseline.y)
-    assert 0 < budget.label_y < peak.label_y - 14 < baseline.label_y - 2 * 14
+    assert 0 <= budget.label_y < peak.label_y - 14 < baseline.label_y - 2 * 14
 
 
 def test_a_measurement_shows_its_marks_layers_and_changes():
     page = Page(render(report(result("test_a", 100, 150, budget=400, layers=["one", "two"]))))
-    marks = {"budget 400.0 KiB", "peak 300.0 KiB", "baseline 200.0 KiB", "backward"}
+    marks = {"budget 400.0 KiB", "peak 300.0 KiB", "baseline 200.0 KiB"}
     assert marks <= set(page.texts_in("text"))
-    # Too narrow for its name, so it is in the legend.
-    assert "forward" in page.texts_in("i")
     assert page.texts_in("h3") == ["Change in peak against the baseline", "Alive at the peak"]
-    cells = " | ".join(page.texts_in("td"))
-    assert "peak | 400.0 KiB | 200.0 KiB | 300.0 KiB | +50.0%" in cells
-    assert "two (Linear) | 100.0 KiB | 150.0 KiB | +50.0 KiB" in cells
-    assert "one (Linear) | 150.0 KiB | two (Linear) | 150.0 KiB | 150.0 KiB | op0" in cells
+    assert page.texts_in("h4") == ["By layer", "By source line"] * 2
+    cells = " | ".join(page.texts_in("td", "code", "small"))
+    assert "peak | 400.0 KiB | 300.0 KiB | 100.0 KiB left" in cells
+    assert "peak | 200.0 KiB | 300.0 KiB | +50.0%" in cells
+    assert "+50.0 KiB | two (Linear) | 100.0 KiB → 150.0 KiB" in cells
+    assert "150.0 KiB | one (Linear) | 150.0 KiB | two (Linear)" in cells
+    assert "150.0 KiB | op0 | 150.0 KiB | op1" in cells
+
+
+def test_repeated_layers_are_summed_and_the_rest_is_counted():
+    layers = [str(n) for n in range(8)] + [f"head{n}" for n in range(120)]
+    page = Page(render(report(result("test_a", 10, 10, layers=layers))))
+    assert "80.0 KiB | 0-7 (Linear)" in " | ".join(page.texts_in("td", "code"))
+    # Of 121 layers and 128 lines, the report has 100 each, and shows 10 and 6 at first.
+    assert page.texts_in("summary") == ["90 more, 900.0 KiB in all", "94 more, 940.0 KiB in all"]
+    left_out = [text for text in page.texts_in("p") if "left out" in text]
+    assert left_out == [f"and {n} smaller, which are left out" for n in (21, 28)]
 
 
 def test_a_step_that_held_nothing_has_no_chart():
@@ -68,16 +79,54 @@ def test_a_step_that_held_nothing_has_no_chart():
 def test_the_page_loads_nothing():
     source = render(report(result("test_a", 100, 150)))
     links = [v for _, at in Page(source).elements for k, v in at.items() if k in ("src", "href")]
-    assert links == ["#regressed"]
+    assert links == ["#regressed", "#timeline-0"]
     assert not re.search(r"url\(|@import|<script|<link", source)
 
 
-def test_five_hundred_tests_are_a_list_with_the_worst_open():
-    layers = [f"layer{n}" for n in range(25)]
+@pytest.mark.parametrize(
+    ("afters", "opened"),
+    [
+        ([100], [True]),
+        ([100, 100], [False, False]),
+        ([100, 200], [True, False]),
+        ([100, 200, 300], [False, False, False]),
+    ],
+)
+def test_only_a_lone_failure_or_a_lone_measurement_is_open(afters, opened):
+    page = Page(render(report(*(result(f"test_{n}", 100, kib) for n, kib in enumerate(afters)))))
+    rows = [at for _, at in page.elements if at.get("class") == "measurement"]
+    assert ["open" in row for row in rows] == opened
+
+
+def test_a_comparison_with_a_revision_is_named_and_its_regressions_may_have_passed():
+    made = report(result("test_a", 100, 200))
+    assert "the test passed" not in render(made)
+    made.compared_with = "Compared with <main>."
+    made.records = [record._replace(passed=True) for record in made.records]
+    page = Page(render(made))
+    assert page.texts_in("p")[0] == "Compared with <main>."
+    assert "the test passed" in page.texts_in("span")
+
+
+def test_long_code_can_break_between_its_words_and_is_otherwise_unchanged():
+    pieces = [
+        "self.head(x)",
+        "functional.<wbr>scaled_dot_product_attention(<wbr>query,1.5e-3)[0]",
+        "aten::<wbr>_scaled_<wbr>dot_<wbr>product_<wbr>flash_<wbr>attention_<wbr>backward",
+    ]
+    for broken in pieces:
+        assert f"::a {broken}<" in render(
+            report(result("a", 1, 1, name=broken.replace("<wbr>", "")))
+        )
+
+
+def test_thousands_of_tests_are_all_listed_in_a_page_of_a_few_megabytes():
+    layers = [f"layer{n}" for n in range(100)]
     same = result("test_same", 100, 100, layers=layers)
-    others = [replace(same, test=f"test_same[{n}]") for n in range(499)]
+    others = [replace(same, test=f"test_same[{n}]") for n in range(1999)]
     source = render(report(*others, result("test_worse", 100, 200, layers=layers)))
-    assert re.findall(r"<details( open)?>", source) == [" open"] + [""] * 499
-    assert source.index("test_worse") < source.index("test_same")
-    assert source.count(f"and {25 - 10} more") == 2 * 500
-    assert len(source) < 500 * 8000
+    first, *_, last = measurements = source.split('<details class="measurement"')[1:]
+    assert len(measurements) == 2000
+    assert all(text in first for text in ("test_worse", "<svg", "layer99"))
+    assert all(text in last for text in ("test_same[1998]", "9.8 MiB", "left out from here on"))
+    assert len(source) < 4_000_000 + 2000 * 1200
