@@ -48,7 +48,7 @@ def peak_of(record: ReportRecord) -> int:
 
 def _place_in_page(record: ReportRecord) -> tuple[object, ...]:
     rank = (-peak_of(record),) if record.status in _BY_SIZE else key_findings(record)[0].order
-    return record.status, rank, _natural(record.label), record.device
+    return record.status, record.accepted, rank, _natural(record.label), record.device
 
 
 def _natural(name: str) -> list[str | tuple[int, str]]:

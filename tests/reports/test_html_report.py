@@ -98,14 +98,23 @@ def test_only_a_lone_failure_or_a_lone_measurement_is_open(afters, opened):
     assert ["open" in row for row in rows] == opened
 
 
-def test_a_comparison_with_a_revision_is_named_and_its_regressions_may_have_passed():
-    made = report(result("test_a", 100, 200))
-    assert "the test passed" not in render(made)
+def test_beside_a_revision_what_failed_is_told_from_what_was_accepted():
+    made = report(result("test_a", 100, 300), result("test_b", 100, 200))
+    assert not re.search("accepted|did not pass", render(made))
     made.compared_with = "Compared with <main>."
-    made.records = [record._replace(passed=True) for record in made.records]
+    made.records = [
+        record._replace(passed=record.test.endswith("a"), own_findings=record.findings)
+        for record in made.records
+    ]
     page = Page(render(made))
     assert page.texts_in("p")[0] == "Compared with <main>."
-    assert "the test passed" in page.texts_in("span")
+    told = [text for _, text in page.texts if re.search("py::|accepted|not pass$", text)]
+    assert told == [
+        "test_net.py::test_b",
+        "the test did not pass",
+        "test_net.py::test_a",
+        "accepted",
+    ]
 
 
 def test_long_code_can_break_between_its_words_and_is_otherwise_unchanged():
