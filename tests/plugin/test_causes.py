@@ -35,6 +35,7 @@ NET = """
             self.backbone = nn.Sequential(nn.Linear(8, width), nn.GELU(), nn.Tanh())
             self.layers = nn.ModuleList(Block(width) for _ in range(12 if on("deep") else 8))
 
+        @torch.enable_grad()
         def forward(self, x):
             with torch.set_grad_enabled(on("backbone")):
                 x = self.backbone(x)

@@ -1,10 +1,11 @@
 """Describes a model's inputs, torch's modes and an optimizer, without running the user's code."""
 
 import dataclasses
+import inspect
 from collections import UserDict
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -30,9 +31,9 @@ def gradient_mode() -> str:
 def outermost_call(layer: int, module: nn.Module, frame: FrameType) -> OutermostCall:
     """``frame`` is that of the module's ``__call__`` or ``forward``."""
     (_, *positional), keywords = call_arguments(frame)
-    code = getattr(getattr(type(module), "forward", None), "__code__", None)
-    names = code.co_varnames[1 : code.co_argcount] if code else ()
-    arguments = [(names[i] if i < len(names) else str(i + 1), v) for i, v in enumerate(positional)]
+    names = _parameters_of(getattr(type(module), "forward", None))
+    names += [f"argument {number + 1}" for number in range(len(names), len(positional))]
+    arguments = zip(names, positional, strict=False)
     found = (one for name, value in (*arguments, *keywords.items()) for one in _named(name, value))
     tensors = list(islice(found, _MOST_TENSORS))
     with without_torch_function():
@@ -44,6 +45,14 @@ def outermost_call(layer: int, module: nn.Module, frame: FrameType) -> Outermost
         ("autocast", _autocast()),
     )
     return OutermostCall(layer, inputs, size, modes)
+
+
+def _parameters_of(forward: object) -> list[str]:
+    """Those after ``self`` that can be positional, of the function under any decorators."""
+    if type(forward) is not FunctionType:
+        return []
+    code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
+    return list(code.co_varnames[1 : code.co_argcount])
 
 
 def tracked_facts(tracked: Iterable[object]) -> list[SetupFact]:
