@@ -24,7 +24,7 @@ from pytest_torchmem.review.snapshots import Place
 from pytest_torchmem.text.tables import printable
 
 _ATTRIBUTE = _WORKER_INPUT = "torchmem_against"
-_BESIDE = pytest.StashKey[list[str]]()
+_WAITING = pytest.StashKey[list[tuple[Comparison, MeasurementResult, MarkerSettings]]]()
 
 
 class AgainstPlugin:
@@ -42,15 +42,21 @@ class AgainstPlugin:
         self._options = options
         self._received: dict[Place, list[BesideRevision]] = {}
 
-    def compare(
+    def add(
         self, item: pytest.Item, own: Comparison, result: MeasurementResult, markers: MarkerSettings
     ) -> None:
-        """Puts the comparison with the revision on the test's report. ``own`` decides the test."""
-        options = self._options
-        tolerances = markers.tolerances + options.tolerances
-        compared = own
+        """It is compared after the test's teardown, when the mocks of its fixtures are gone."""
+        item.stash.setdefault(_WAITING, []).append((own, result._replace(update=None), markers))
+
+    def _beside(
+        self, own: Comparison, result: MeasurementResult, markers: MarkerSettings
+    ) -> BesideRevision:
+        options, compared = self._options, own
         if markers.baseline:
-            place = Place(result.file, result.key)
+            place, tolerances = (
+                Place(result.file, result.key),
+                markers.tolerances + options.tolerances,
+            )
             compared = self._baselines.compare(place, own, tolerances)
         is_own = not options.update and hides_failure(compared, own, strict=options.strict)
         if not (is_own or compared is own):
@@ -60,8 +66,7 @@ class AgainstPlugin:
                 details = details_of(compared, markers.budgets, advice=options.needs_timelines)
             result = result_of(compared, result.file, result.key, details, None, result.variation)
         causes = explain(own if is_own else compared).main
-        beside = BesideRevision(result._replace(update=None), causes, own.findings, is_own)
-        item.stash.setdefault(_BESIDE, []).append(encode(beside))
+        return BesideRevision(result, causes, own.findings, is_own)
 
     def results(self, results: Sequence[ItemResult]) -> RevisionResults:
         """Of a test that ran several times, the attempt that the session has kept."""
@@ -86,9 +91,18 @@ class AgainstPlugin:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if _BESIDE in item.stash:
-            setattr(report, _ATTRIBUTE, item.stash[_BESIDE])
-            del item.stash[_BESIDE]
+        if report.when == "teardown" and _WAITING in item.stash:
+            texts = []
+            for own, result, markers in item.stash[_WAITING]:
+                try:
+                    beside = self._beside(own, result, markers)
+                # A session's fixture may mock anything, and this flag must never fail a test.
+                except Exception as error:
+                    why = f"unknown, since comparing with the revision raised {error!r}"
+                    beside = BesideRevision(result, [why], own.findings, is_own=True)
+                texts.append(encode(beside))
+            setattr(report, _ATTRIBUTE, texts)
+            del item.stash[_WAITING]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -155,7 +155,7 @@ class ItemChecker:
         result = result_of(compared, self.result.file, key, details, update, merged.variation)
         self.result.measurements.append(result)
         if against := self._item.config.pluginmanager.get_plugin(AGAINST_PLUGIN):
-            against.compare(self._item, compared, result, self._markers)
+            against.add(self._item, compared, result, self._markers)
         return compared
 
     def _compare(

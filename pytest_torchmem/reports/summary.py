@@ -126,7 +126,7 @@ class Summary:
             return
         name = printable(against.revision.name)
         if own := [self._label(one) for one in self._own if against.of(one).is_own]:
-            title = f"{len(own)} shown beside the working tree's baseline, for failing against it"
+            title = f"{len(own)} shown beside the working tree's baseline, and not that of {name}"
             self._add_list(title, "red", own)
         gone = [
             f"{label_of(test, key.measurement)} on {key.device}"

@@ -31,7 +31,7 @@ class BesideRevision(NamedTuple):
     own_findings: list[Finding]
     """Against the working tree's baseline, which decides its test."""
     is_own: bool
-    """It fails that baseline, which the revision's would hide, so that one is shown."""
+    """That baseline is the one shown, as when the revision's would hide a failure."""
 
 
 class GoneEntry(NamedTuple):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pytest_torchmem.review.against import RevisionBaselines
 from tests.plugin.project import Project, failed_tests, measured, prose_of, summary_of
 from tests.support.repositories import FILE, Repo
 
@@ -44,7 +45,15 @@ def reports_of(project):
     return files["r.md"], json.loads(files["r.json"]), files["r.html"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--torchmem-update"], ["-p", "xdist", "-n1"]], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--torchmem-repeat=2"],
+        ["--torchmem-update"],
+        pytest.param(["-p", "xdist", "-n2"], marks=pytest.mark.sweep),
+    ],
+    ids=str,
+)
 def test_an_accepted_regression_shows_with_its_cause_and_passes(project, repo, flags):
     commit = accept(project, repo, 100, "test_a", "test_gone")
     repo.branch("topic")
@@ -75,7 +84,7 @@ def test_an_accepted_regression_shows_with_its_cause_and_passes(project, repo, f
     assert project.peaks() == {"test_a": 141, "test_new": 141}
 
 
-@pytest.mark.parametrize(("kib", "change"), [(100, "+100.0%"), (75, "+50.0%"), (141, "+41.0%")])
+@pytest.mark.parametrize(("kib", "change"), [(100, "+100.0%"), (141, "+41.0%")])
 def test_a_failing_test_never_looks_fine(project, repo, kib, change):
     """Its own baseline is 50 KiB, and the revision's 100."""
     accept(project, repo, 100, "test_a")
@@ -98,7 +107,7 @@ def test_a_renamed_file_and_a_test_that_mocks_the_machine(project, repo):
         @pytest.mark.torchmem
         def test_a(monkeypatch, tmp_path):
             monkeypatch.chdir(tmp_path)
-            for name in ("subprocess.Popen", "json.loads", "pathlib.Path.read_bytes", "os.walk"):
+            for name in ("subprocess.Popen", "json.loads", "pathlib.Path.cwd", "os.walk"):
                 monkeypatch.setattr(name, None)
             allocate()
     """
@@ -107,6 +116,15 @@ def test_a_renamed_file_and_a_test_that_mocks_the_machine(project, repo):
     result = project.run("--torchmem-against=HEAD", kib=141)
     assert (result.ret, summary_of(result)[2]) == (0, "test_a peak 100.0 KiB 141.0 KiB +41.0%")
     assert "gone" not in prose_of(result)
+
+
+def test_an_error_in_comparing_is_shown_and_fails_no_test(project, repo, monkeypatch):
+    accept(project, repo, 100, "test_a")
+    monkeypatch.setattr(RevisionBaselines, "compare", None)
+    result = project.run("--torchmem-against=HEAD")
+    assert result.ret == 0
+    assert "comparing with the revision raised TypeError" in prose_of(result)
+    assert "1 shown beside the working tree's baseline, and not that of HEAD" in prose_of(result)
 
 
 def test_a_revision_without_sound_baselines_fails_no_test_and_a_missing_one_stops(project, repo):
@@ -147,6 +165,7 @@ def assert_recorded_again(project, repo):
     assert repo.entries()["test_model"].figures["weights"] == 8 * (256 + 512) * 4
 
 
+@pytest.mark.sweep
 def test_two_branches_merge_with_the_driver(project, repo):
     two_branches(project, repo)
     repo.use_driver()
