@@ -70,6 +70,8 @@ def _release(
     if not own:
         return None
     longest = max(own, key=lambda one: (one.end, one.start))
+    if step.operators_in(longest.end + 1, tensor.death):
+        return None  # Something else holds it, and we do not know what.
     since = min(one.start for one in own if one.frame is longest.frame and one.end == longest.end)
     # Of `loss, logits = ...` it is not known which has it, so take the one that is done first.
     reference = min(

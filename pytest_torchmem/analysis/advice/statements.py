@@ -3,7 +3,9 @@
 import ast
 import linecache
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from pytest_torchmem.events import SourceLine
@@ -22,12 +24,24 @@ class Statement(NamedTuple):
     """The variables that it gives a value, or deletes."""
     uses: tuple[str, ...] = ()
     """The variables whose tensors may end up in its value."""
+    passes_on: tuple[str, ...] = ()
+    """Those that certainly do, as in ``return x.sum(), x``."""
     needs: frozenset[str] = frozenset()
     """The variables that it needs whole, unlike ``output`` in ``output.loss``."""
     stores_in: str = ""
     """The attribute or container that gets its value, which then outlives the function."""
     returns: bool = False
     has_source: bool = True
+    last_lineno: int = 0
+    """With its body, if it has one."""
+
+
+class _Move(NamedTuple):
+    """A statement that only moves values, such as ``return x``. The recorder does not mark it."""
+
+    statement: Statement
+    body: range
+    """The lines of the block that it is in."""
 
 
 class Statements:
@@ -35,38 +49,73 @@ class Statements:
 
     def __init__(self) -> None:
         self._files: dict[str, dict[int, tuple[ast.stmt, int]]] = {}
+        self._moves: dict[tuple[str, int], list[_Move]] = defaultdict(list)
         self._known: dict[SourceLine, Statement] = {}
 
     def at(self, line: SourceLine) -> Statement:
         if line not in self._known:
             if line.filename not in self._files:
-                self._files[line.filename] = _by_line(line.filename)
+                self._parse(line.filename)
             if found := self._files[line.filename].get(line.lineno):
                 self._known[line] = _describe(line.filename, *found)
             else:
                 self._known[line] = Statement(line, (line.filename, 0), has_source=False)
         return self._known[line]
 
+    def skipped(self, last: Statement, following: Statement | None) -> Iterator[Statement]:
+        """The moves that must have run between two statements, or after a function's last."""
+        if last.returns:
+            return
+        start = last.line.lineno
+        later = [one for one in self._moves[last.function] if one.statement.line.lineno > start]
+        target = following.line.lineno if following else 0
+        # Going back is to the head of a loop, or to a `with` as it ends.
+        stop = inf if not following else target if target > start else following.last_lineno + 1
+        for statement, body in later:
+            if statement.line.lineno < stop and (start in body or target in body):
+                yield statement
+                if statement.returns:
+                    return
+        if not following:
+            # It is in a branch, and which one was taken is not known.
+            yield from [one.statement for one in later if one.statement.returns][:1]
 
-def _by_line(filename: str) -> dict[int, tuple[ast.stmt, int]]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):
-        return {}
-    found = {}
-    waiting: list[tuple[ast.AST, int]] = [(tree, 0)]
-    while waiting:
-        node, function = waiting.pop()
-        if isinstance(node, ast.stmt):
-            for lineno in range(node.lineno, (node.end_lineno or node.lineno) + 1):
-                found[lineno] = node, function
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            function = node.lineno
-        inner = (one for one in ast.iter_child_nodes(node) if not isinstance(one, ast.expr))
-        waiting += ((one, function) for one in inner)
-    return found
+    def _parse(self, filename: str) -> None:
+        by_line = self._files[filename] = {}
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse("".join(linecache.getlines(filename)))
+        except (SyntaxError, ValueError):
+            return
+        for node, function, body in _statements_in(tree, 0):
+            by_line.update(dict.fromkeys(_lines_of(node, node), (node, function)))
+            if _only_moves(node):
+                move = _Move(_describe(filename, node, function), body)
+                self._moves[filename, function].append(move)
+
+
+def _statements_in(parent: ast.AST, function: int) -> Iterator[tuple[ast.stmt, int, range]]:
+    """In order, each with the line of its function, and the lines of its block."""
+    if isinstance(parent, ast.FunctionDef | ast.AsyncFunctionDef):
+        function = parent.lineno
+    for _, nodes in ast.iter_fields(parent):
+        for node in nodes if isinstance(nodes, list) else ():
+            if isinstance(node, ast.stmt):
+                yield node, function, _lines_of(nodes[0], nodes[-1])
+            if isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case):
+                yield from _statements_in(node, function)
+
+
+def _lines_of(first: ast.stmt, last: ast.stmt) -> range:
+    return range(first.lineno, (last.end_lineno or last.lineno) + 1)
+
+
+def _only_moves(node: ast.stmt) -> bool:
+    plain = ast.Name | ast.Tuple | ast.List | ast.Constant | ast.expr_context
+    if not isinstance(node, ast.Assign | ast.Return):
+        return False
+    return all(isinstance(one, plain) for one in ast.walk(node) if one is not node)
 
 
 def _describe(filename: str, node: ast.stmt, function: int) -> Statement:
@@ -93,8 +142,16 @@ def _describe(filename: str, node: ast.stmt, function: int) -> Statement:
         place = stored[0].value if isinstance(stored[0], ast.Subscript) else stored[0]
         statement = statement._replace(stores_in=ast.unparse(place))
     return statement._replace(
+        last_lineno=node.end_lineno or node.lineno,
         assigns=tuple(place.id for place in places if isinstance(place, ast.Name)),
         uses=tuple(name for value in values if value for name in _names(value)),
+        passes_on=tuple(
+            one.id
+            for value in values
+            if value
+            for one in _places(value)
+            if isinstance(one, ast.Name) and not isinstance(node, ast.AugAssign)
+        ),
         needs=frozenset(name for one in _own_expressions(node) for name in _needed(one)),
     )
 

@@ -92,8 +92,7 @@ class Variables:
             elif running.function == statement.function:
                 self._pop_to(depth, time)
                 if running != statement:
-                    self._finish(frames[depth], time)
-                    frames[depth].statement, frames[depth].since = statement, time
+                    self._go_on(frames[depth], statement, time)
                 return
         frames.append(CallFrame(statement, time))
 
@@ -105,13 +104,24 @@ class Variables:
         frame = self._frames.pop()
         returned = frame.returned
         if frame.statement:
-            self._finish(frame, time)
+            self._go_on(frame, None, time)
             returned = dict.fromkeys(frame.result, time)
         for name in list(frame.variables):
             _unbind(frame, name, time)
         if self._frames:
             self._frames[-1].returned |= returned
         return frame
+
+    def _go_on(self, frame: CallFrame, following: Statement | None, time: int) -> None:
+        """To the frame's next statement or, without one, to its end."""
+        assert frame.statement
+        self._finish(frame, time)
+        skipped = () if frame.result else self._statements.skipped(frame.statement, following)
+        frame.since = time
+        for statement in skipped:
+            frame.statement = statement
+            self._finish(frame, time)
+        frame.statement = following or frame.statement
 
     def _finish(self, frame: CallFrame, time: int) -> None:
         """Ends the frame's statement."""
@@ -158,7 +168,7 @@ class Variables:
                     is_kept = name in statement.assigns and not is_spent
                 else:
                     is_kept = name in statement.needs or not is_spent
-                if is_kept:
+                if is_kept or name in statement.passes_on:
                     value[tensor] = None
         return list(value)
 

@@ -123,6 +123,20 @@ def test_a_list_of_the_users_is_named():
     assert "`history` keeps" in assert_saves("release", run(True), run(False))
 
 
+def test_a_tensor_is_followed_through_returns_and_tuples():
+    def forward():
+        with torch.no_grad():
+            scores = torch.ones(MIB)
+            loss, logits = scores.sum(), scores
+            return loss, logits
+
+    with measure() as step:
+        total, unused = forward()
+        total = total + torch.ones(2 * MIB).sum()
+    (advice,) = step.advice
+    assert (advice.saves, "`del unused`" in advice.text) == (unused.nbytes, True)
+
+
 @pytest.mark.parametrize("change", ["softcap", "weights are used", "short"])
 def test_attention_that_fusing_cannot_help(change):
     q = k = v = torch.ones(2, 4, 4 if change == "short" else 128, 16)
