@@ -4,13 +4,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from pytest_torchmem.baselines.entries import BY_LINE, Entry, line_key
+from pytest_torchmem.baselines.entries import BY_LINE, Entry, line_key, state_in
 from pytest_torchmem.checks.blame import LayerShare, folded, layer_shares
 from pytest_torchmem.checks.grown_lines import grown_sources, line_changes
 from pytest_torchmem.checks.layer_changes import LayerChange, ancestors_of, layer_changes
 from pytest_torchmem.checks.setup_changes import CHECKPOINTING, SetupChange, setup_changes
 from pytest_torchmem.figures import FLOP_PARTS, PER_LAYER, unit_of
-from pytest_torchmem.measurement import Measurement, curves_of
+from pytest_torchmem.measurement import Measurement, Source, curves_of
 from pytest_torchmem.text.layer_names import told_apart
 from pytest_torchmem.text.tables import place_of
 from pytest_torchmem.text.units import FLOPS
@@ -190,9 +190,8 @@ def _by_line(
     unit, noun = unit_of(figure), "work" if unit_of(figure) is FLOPS else "tensor"
     changes = line_changes(figure, *((baseline, now)[::sign])) if figure in BY_LINE else []
     if not changes:
-        top = _largest(shares)
-        where = f"in {_short_label(top)}" if top and top.layer is not None else "outside any layer"
-        return f"{figure} changed most {where}: {unit.format_change(top.change)}" if top else ""
+        grown = grown_sources(figure, measurement, baseline, now) if measurement else []
+        return _by_layer(figure, shares, grown[0].source if grown and sign > 0 else None)
     # New work makes later tensors larger, or moves the peak to them, more often than the reverse.
     most = changes[0].now - changes[0].before
     change = next((one for one in changes if one.is_new and 2 * one.now >= most), changes[0])
@@ -222,6 +221,18 @@ def _by_line(
         return f"{subject} now adds {large} to {figure}{place}"
     kind = "more work" if unit is FLOPS else "larger tensor"
     return f"{kind}: {subject} grew from {small} to {large}{place}"
+
+
+def _by_layer(figure: str, shares: Sequence[LayerShare], likeliest: Source | None) -> str:
+    if (top := _largest(shares)) is None:
+        return ""
+    where = "outside any layer" if top.layer is None else f"in {_short_label(top)}"
+    verb = "grew" if top.change > 0 else "shrank"
+    text = f"{figure} {verb} most {where}: {unit_of(figure).format_change(top.change)}"
+    if likeliest and likeliest.filename and not state_in(likeliest):
+        place = place_of(likeliest.filename, likeliest.lineno)
+        text += f", probably by {likeliest.operator} at {place}"
+    return text
 
 
 def _largest(shares: Sequence[LayerShare]) -> LayerShare | None:

@@ -8,12 +8,11 @@ from pytest_torchmem.checks.comparison import Comparison, Finding, Status, is_fl
 from pytest_torchmem.checks.explanation import explain
 from pytest_torchmem.checks.report_details import advice_for
 from pytest_torchmem.figures import FIGURES, unit_of
-from pytest_torchmem.measurement import curves_of
+from pytest_torchmem.measurement import advice_lines, curves_of
 from pytest_torchmem.notes import Note
 from pytest_torchmem.reports.failure_tables import tables_for
 from pytest_torchmem.reports.wording import change_text
 from pytest_torchmem.text.tables import note_lines, printable, wrap
-from pytest_torchmem.text.units import BYTES
 
 _USUAL_LINES = 20
 _AROUND_ROWS = 7
@@ -55,7 +54,8 @@ def _paragraphs(
     others = [f"also: {printable(text)}" for text in causes.others[: None if verbose else 1]]
     if more := len(causes.others) - len(others):
         others[-1] += f" (and {more} more; -v shows all)"
-    after = [_advice_lines(comparison), others, note_lines(comparison.notes)]
+    advice = list(map(printable, advice_lines(advice_for(comparison), _WIDTH)))
+    after = [advice, others, note_lines(comparison.notes)]
     taken = sum(len(lines) + 1 for lines in (opening, headlines, *after) if lines) + 1
     room = (_USUAL_LINES - taken - _AROUND_ROWS) // 2
     rows = _VERBOSE_ROWS if verbose else max(_FEWEST_ROWS, min(_MOST_ROWS, room))
@@ -73,14 +73,6 @@ def _headlines(comparison: Comparison, findings: Sequence[Finding], *, verbose: 
         elif verbose and finding.ratio:
             lines.append(f"  {_headline(finding, comparison)}")
     return lines
-
-
-def _advice_lines(comparison: Comparison) -> list[str]:
-    lines = []
-    for advice in advice_for(comparison):
-        text = f"{BYTES.format(advice.saves)} less peak: {printable(advice.text)} [{advice.code}]"
-        lines += wrap(text, _WIDTH, "  ")
-    return ["advice, each if followed alone", *lines] if lines else []
 
 
 def describe_unenforced(budget: Budget) -> str:

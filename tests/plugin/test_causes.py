@@ -133,13 +133,18 @@ def test_v_has_the_tables_of_the_other_figures(after):
 
 
 def as_format_2(tests):
+    """What such a file knows. Its layers are in another form, which reads the same."""
     entry = tests["test_step"]["step"]["cpu"]
     del entry["setup"], entry["by_line"]
 
 
 @pytest.mark.parametrize(
     ("change", "opening"),
-    [("long", "probably the input grew: every layer does 2 times"), ("deep", "layer added: la")],
+    [
+        ("long", "probably the input grew: every layer does 2 times"),
+        ("deep", "layer added: la"),
+        ("line", "activations grew most in (model) (Net): +32.0 KiB, probably by aten::exp at"),
+    ],
 )
 def test_an_older_baseline_is_explained_as_well_as_it_can_be(after, change, opening):
     result = after(change, edit=as_format_2)
