@@ -9,6 +9,7 @@ from pytest_torchmem.analysis.advice.lifetimes import OperatorRun, StepLifetimes
 from pytest_torchmem.events import Role
 
 _FIRST_OPERAND = {"aten::bmm": 0, "aten::mm": 0, "aten::baddbmm": 1}
+COPIES = ("aten::reshape", "aten::contiguous", "aten::clone", "aten::_to_copy")
 _ITEM_SIZES = (1, 2, 4, 8)
 # What a fused kernel can do to the scores between its two products.
 _is_fusable = re.compile(
@@ -79,7 +80,12 @@ def _between(
     if (has_weights and first.batch == 1) or not outputs:
         return None
     sizes = [first.batch * first.rows * first.columns * size for size in _ITEM_SIZES]
-    scores = [one for one in step.born_in(first.start, second.start) if one.size in sizes]
+    scores: list[TensorSpan] = []
+    for tensor in step.born_in(first.start, second.start):
+        # A copy of the values may happen to have one of those sizes.
+        copied = tensor.maker.inputs if tensor.maker and tensor.maker.name in COPIES else []
+        if tensor.size in sizes and all(one in scores for one in copied):
+            scores.append(tensor)
     if not scores or not all(one.maker and _is_fusable(one.maker.name) for one in scores):
         return None
     later = [run for one in scores for run in one.readers if run.start > second.run.end]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from math import prod
 
-from pytest_torchmem.analysis.advice.attention_calls import AttentionCall, attention_calls
+from pytest_torchmem.analysis.advice.attention_calls import COPIES, AttentionCall, attention_calls
 from pytest_torchmem.analysis.advice.lifetimes import NodeRun, Phase, StepLifetimes, TensorSpan
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
 from pytest_torchmem.analysis.advice.saved_tensors import dropout_masks
@@ -13,7 +13,6 @@ from pytest_torchmem.analysis.advice.wording import at_line, is_in_transformers,
 from pytest_torchmem.measurement import Advice
 
 _FP32 = 4
-_COPIES = ("aten::reshape", "aten::contiguous", "aten::clone")
 
 
 def attention_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
@@ -79,7 +78,7 @@ def _fuse(step: StepLifetimes, call: AttentionCall, rewrite: Rewrite) -> None:
     if nodes and (gradient := _output_gradient(call, nodes)):
         rewrite.keep_until(gradient, backward_end)
     # Its backward needs its output, which takes no copy to transpose, and a sum for each row.
-    copies = [one for run in call.output.readers if run.name in _COPIES for one in run.outputs]
+    copies = [one for run in call.output.readers if run.name in COPIES for one in run.outputs]
     rewrite.keep_until(copies[0] if copies else call.output, kept_until)
     rewrite.added.append(Interval(second.start, kept_until, _FP32 * first.batch * first.rows))
 
@@ -112,14 +111,34 @@ def _fuse_recomputed(call: AttentionCall, original: AttentionCall, rewrite: Rewr
 
 def _operands(call: AttentionCall) -> list[TensorSpan]:
     """The storages of the query, the keys and the values."""
-    inputs = dict.fromkeys([*call.first.run.inputs, *call.second.run.inputs])
-    return [one for one in inputs if one.is_from_forward and one not in call.scores]
+    return list(dict.fromkeys(chain[-1] for chain in _operand_chains(call)))
 
 
 def _copies(call: AttentionCall) -> list[TensorSpan]:
     """A product copies operands that are not dense. A fused kernel takes them as they are."""
-    made = dict.fromkeys([*call.first.run.outputs, *call.second.run.outputs])
-    return [one for one in made if one is not call.output]
+    made = [*call.first.run.outputs, *call.second.run.outputs]
+    made += (one for chain in _operand_chains(call) for one in chain[:-1])
+    return [one for one in dict.fromkeys(made) if one is not call.output]
+
+
+def _operand_chains(call: AttentionCall) -> Iterator[list[TensorSpan]]:
+    """Each operand, and what it is a copy of. A simulation shows a product's copies apart."""
+    for run in (call.first.run, call.second.run):
+        for tensor in run.inputs:
+            if tensor.is_from_forward and tensor not in call.scores:
+                chain = [tensor]
+                while (maker := chain[-1].maker) and maker.name in (
+                    "aten::clone",
+                    "aten::_to_copy",
+                ):
+                    if (
+                        maker.line != run.line
+                        or not maker.inputs
+                        or not maker.inputs[0].is_from_forward
+                    ):
+                        break
+                    chain.append(maker.inputs[0])
+                yield chain
 
 
 def _masks(call: AttentionCall) -> Iterator[TensorSpan]:
@@ -135,7 +154,7 @@ def _masks(call: AttentionCall) -> Iterator[TensorSpan]:
 def _unrepeated(operand: TensorSpan, call: AttentionCall) -> TensorSpan:
     """The keys or values before transformers has repeated them for each head of the query."""
     maker = operand.maker
-    if maker and maker.name in _COPIES and is_in_transformers([call.first.run]):
+    if maker and maker.name in COPIES and is_in_transformers([call.first.run]):
         return next((one for one in maker.inputs if one.size < operand.size), operand)
     return operand
 
