@@ -60,7 +60,9 @@ def test_checkpoint_of_a_flat_sequential():
     assert "checkpoint_sequential(layers, 4, x" in assert_saves("checkpoint", before, after)
 
 
-@pytest.mark.parametrize("model", [cnn, llama, sweep(encoder), sweep(lora)])
+@pytest.mark.parametrize(
+    "model", [cnn, partial(gpt, depth=1), sweep(llama), sweep(encoder), sweep(lora)]
+)
 def test_release(model):
     text = follow("release", train(model(), holds_outputs=True), train(model()))
     assert "advised.py:" in text
@@ -90,7 +92,7 @@ def test_optimizer_temporaries(model, optimizer, remedy):
 @pytest.mark.parametrize(
     ("model", "zero", "words"),
     [
-        (encoder, "between", "Call `zero_grad()` before that line"),
+        (partial(encoder, depth=2), "between", "Call `zero_grad()` before that line"),
         (cnn, "in place", "without `set_to_none=False`"),
         sweep(llama, "between", "advised.py:"),
         sweep(gpt, "after, in place", "without `set_to_none=False`"),
