@@ -57,7 +57,7 @@ class MeasurementBuilder:
                 _timeline=timeline,
                 _depends_on=self.cpu_depends_on if device == "cpu" else {},
                 _setup=self.setup,
-                _advisor=self._advisor(device),
+                _advisor=self._advisor(device, found),
             )
         return replace(devices[self.step.main_device], devices=devices)
 
@@ -65,12 +65,12 @@ class MeasurementBuilder:
         """For one allocation."""
         return Source(size, 1, *self._place_of(Cause(origin)), _caller=origin.caller)
 
-    def _advisor(self, device: str) -> Advisor:
+    def _advisor(self, device: str, found: tuple[Note, ...]) -> Advisor:
         step = self.step
         if device not in step.recorded or not step.devices[device].attributed["peak"].total:
             return Advisor(())
         return Advisor(
-            AdviceInput(step.recorded[device], device, self.tree.names, self.tree.layers)
+            AdviceInput(step.recorded[device], device, self.tree.names, self.tree.layers, found)
         )
 
     def _layers(self, attributed: Mapping[str, Attribution]) -> dict[str, Layer]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pytest_torchmem.analysis.advice.kept_events import RecordedStep
 from pytest_torchmem.events import LayerSeen
 from pytest_torchmem.measurement import Advice
+from pytest_torchmem.notes import Note
 
 UNAVAILABLE = "unavailable"
 """The code of the one entry that says why there is no advice."""
@@ -18,6 +19,7 @@ class AdviceInput(NamedTuple):
     device: str
     names: Mapping[int, str]
     layers: Mapping[int, LayerSeen]
+    notes: tuple[Note, ...]
 
 
 @dataclass(init=False, eq=False)

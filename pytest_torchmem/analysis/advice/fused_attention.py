@@ -10,19 +10,21 @@ from pytest_torchmem.analysis.advice.lifetimes import NodeRun, Phase, StepLifeti
 from pytest_torchmem.analysis.advice.replay import Interval, Replay, Rewrite
 from pytest_torchmem.analysis.advice.saved_tensors import dropout_masks
 from pytest_torchmem.analysis.advice.wording import at_line, is_in_transformers, layers_named
+from pytest_torchmem.gpus import Gpu
 from pytest_torchmem.measurement import Advice
 
 _FP32 = 4
+_AMPERE = (8, 0)
 
 
-def attention_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
+def attention_advice(step: StepLifetimes, replay: Replay, gpu: Gpu | None) -> Iterator[Advice]:
     groups: dict[object, list[AttentionCall]] = defaultdict(list)
     recomputed = []
     for call in attention_calls(step):
         run = call.first.run
         if run.phase is Phase.BACKWARD:
             recomputed.append(call)
-        elif _has_fused_kernel(step, call):
+        elif _has_fused_kernel(step, call, gpu):
             # One switch changes all of a library's layers, and one edit all that run a line.
             key = is_in_transformers([run]) or (run.module and step.class_of(run.module), run.line)
             groups[key].append(call)
@@ -37,14 +39,26 @@ def attention_advice(step: StepLifetimes, replay: Replay) -> Iterator[Advice]:
         yield Advice("fused-attention", replay.saving(rewrite), _text(step, calls))
 
 
-def _has_fused_kernel(step: StepLifetimes, call: AttentionCall) -> bool:
+def _has_fused_kernel(step: StepLifetimes, call: AttentionCall, gpu: Gpu | None) -> bool:
     if step.is_on_cpu:
         return call.first.inner == call.second.columns
-    # transformers passes grouped heads on as they are. In fp32, that takes a recent kernel.
+    is_old = gpu is not None and gpu.capability < _AMPERE
+    if call.item_size > _FP32 or (is_old and _is_bfloat16(step, call)):
+        return False
+    # transformers passes grouped heads on as they are, and at first only flash took those.
     is_grouped = any(_unrepeated(one, call) is not one for one in _operands(call))
-    if call.item_size == _FP32 and is_grouped:
+    if is_grouped and (is_old or call.item_size == _FP32):
         return tuple(map(int, version("torch").split(".")[:2])) >= (2, 14)
-    return call.item_size <= _FP32
+    return True
+
+
+def _is_bfloat16(step: StepLifetimes, call: AttentionCall) -> bool:
+    if (module := call.first.run.module) is None:
+        return False
+    if (autocast := module.modes.get("autocast", "off")) != "off":
+        return autocast.startswith("bfloat16")
+    layers = (step.layers[one.layer] for one in (module, *module.callees))
+    return any(layer.settings.get("dtype") == "bfloat16" for layer in layers)
 
 
 def _fuse(step: StepLifetimes, call: AttentionCall, rewrite: Rewrite) -> None:

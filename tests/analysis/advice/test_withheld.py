@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_torchmem import measure, measure_steps
-from tests.support.advised import advice_of, assert_saves, cnn, train
+from pytest_torchmem import measure, measure_steps, simulate
+from tests.support.advised import advice_of, assert_saves, cnn, gpt, infer, train
 
 MIB = 2**20
 
@@ -147,6 +147,13 @@ def test_attention_that_fusing_cannot_help(change):
         if change == "weights are used":
             mixed.sum() + weights.square().sum()
     assert advice_of(step, "fused-attention") is None
+
+
+@pytest.mark.parametrize(("gpu", "is_given"), [("t4", False), ("a100-80gb", True)])
+def test_attention_in_bfloat16_is_fused_only_from_ampere_on(gpu, is_given):
+    with simulate(gpu):
+        step = infer(gpt(fused=False, depth=1), "cuda", autocast=True)
+    assert ("fused-attention" in codes(step)) == is_given
 
 
 def test_without_shapes_only_what_needs_none_is_given():
