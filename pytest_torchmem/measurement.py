@@ -28,6 +28,16 @@ class MeasureOptions(NamedTuple):
     """Keep memory over the step, for the HTML report's chart."""
     precise_rss: bool = False
     """Release free memory before each step, and read ``rss`` often."""
+    sends_advice: bool = False
+    """A child process sends its parent the events from which advice is worked out."""
+
+
+class HolderRequest(NamedTuple):
+    """How the plugin asks for holders. It must be at once: the test's variables end with it."""
+
+    is_needed: Callable[["Measurement"], bool]
+    variables: Callable[[], Mapping[str, object]]
+    """Those of the test that may be on no stack, such as its fixtures."""
 
 
 class TimelinePoint(NamedTuple):
@@ -169,6 +179,12 @@ def curves_of(measurement: Measurement) -> Mapping[str, Curve]:
 def held_in(measurement: Measurement) -> tuple[HeldTensors, ...] | None:
     """``None`` unless they were searched for, which is done only for a test that will fail."""
     return measurement._held
+
+
+def without_advice(measurement: Measurement) -> Measurement:
+    """Without the events that it keeps for that, which are most of its size."""
+    devices = {name: without_advice(one) for name, one in measurement.devices.items()}
+    return replace(measurement, devices=devices, _advisor=tuple)
 
 
 def caller_of(source: Source) -> SourceLine | None:

@@ -21,7 +21,7 @@ from time import monotonic_ns
 from typing import NamedTuple
 
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.measurement import Measurement, MeasureOptions
+from pytest_torchmem.measurement import Measurement, MeasureOptions, without_advice
 from pytest_torchmem.multiprocess.ranks import Rank, rank_in_group, with_rank
 
 ENVIRONMENT_VARIABLE = "PYTEST_TORCHMEM_CHILD_RESULTS"
@@ -52,6 +52,8 @@ def send_to_parent(measurement: Measurement) -> None:
     """Does nothing unless this process is the child of a test that is collecting."""
     if directory := _parents_directory():
         path = Path(directory, f"{monotonic_ns():020}-{getpid()}")
+        if not (parents_options() or MeasureOptions()).sends_advice:
+            measurement = without_advice(measurement)
         with suppress(FileNotFoundError):
             path.write_bytes(pickle.dumps(ChildResult(getpid(), rank_in_group(), measurement)))
             replace(path, f"{path}{_COMPLETE}")

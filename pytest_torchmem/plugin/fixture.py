@@ -18,8 +18,7 @@ from pytest_torchmem.plugin.options import OPTIONS
 if TYPE_CHECKING:
     from torch import nn
 
-    from pytest_torchmem.holder_request import HolderRequest
-    from pytest_torchmem.measurement import Measurement, MeasureOptions
+    from pytest_torchmem.measurement import HolderRequest, Measurement, MeasureOptions
     from pytest_torchmem.notes import Note
     from pytest_torchmem.profilers.patterns import Patterns
 

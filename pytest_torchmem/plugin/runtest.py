@@ -11,8 +11,7 @@ import pytest
 from pytest_torchmem.baselines.entries import environment
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.errors import BaselineError, MeasurementError, SettingError
-from pytest_torchmem.holder_request import HolderRequest
-from pytest_torchmem.measurement import Measurement, MeasureOptions
+from pytest_torchmem.measurement import HolderRequest, Measurement, MeasureOptions
 from pytest_torchmem.multiprocess import child_results
 from pytest_torchmem.multiprocess.child_results import ChildResult
 from pytest_torchmem.multiprocess.ranks import launched_rank, rank_in_group, with_rank
@@ -80,8 +79,11 @@ class RuntestPlugin:
             markers = item.stash[_MARKERS] = read_markers(item)
         except SettingError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        is_drawn = self._options.needs_timelines
         limits_rss = any(budget.figure == "rss" for budget in markers.budgets)
-        item.stash[MEASURE_OPTIONS] = MeasureOptions(self._options.needs_timelines, limits_rss)
+        item.stash[MEASURE_OPTIONS] = MeasureOptions(
+            is_drawn, limits_rss, is_drawn or bool(markers.budgets)
+        )
 
     # Innermost, so that other plugins' work is not measured with the test.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -149,7 +151,8 @@ class RuntestPlugin:
         if self._options.measure_all:
             from pytest_torchmem.profilers.automatic import measure_automatically
 
-            with measure_automatically(timeline=self._options.needs_timelines) as automatic:
+            timeline, holders = self._options.needs_timelines, item.stash[HOLDER_REQUEST]
+            with measure_automatically(timeline=timeline, holders=holders) as automatic:
                 yield
             measurements = [automatic.measurement] if automatic.measurement else []
             return ItemMeasurements(measurements, automatic=True, unmeasured=automatic.reason or "")

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from pytest_torchmem.analysis.advice.kept_events import MOST_EVENTS
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.errors import MeasurementError
-from pytest_torchmem.measurement import Measurement
+from pytest_torchmem.measurement import HolderRequest, Measurement
+from pytest_torchmem.profilers.holders.search import with_holders
 from pytest_torchmem.profilers.simulate import SIMULATES, with_headroom
 from pytest_torchmem.recording.calls.tensorless_functions import TensorlessFunctions
 from pytest_torchmem.recording.profiler.recorder import ProfilerRecorder
@@ -27,8 +29,12 @@ class AutomaticResult:
 
 
 @contextmanager
-def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult]:
-    result, analysis = AutomaticResult(), Analysis(flops=True, timeline=timeline)
+def measure_automatically(
+    *, timeline: bool = False, holders: HolderRequest | None = None
+) -> Iterator[AutomaticResult]:
+    # Such a test has no budget, so only the HTML report, which has the timeline, shows advice.
+    analysis = Analysis(flops=True, timeline=timeline, keeps=MOST_EVENTS if timeline else 0)
+    result = AutomaticResult()
     recorder = ProfilerRecorder(
         (),
         analysis.feed,
@@ -48,9 +54,11 @@ def measure_automatically(*, timeline: bool = False) -> Iterator[AutomaticResult
             with _error_as_reason(result):
                 recording.close()
                 _TENSORLESS.learn(analysis.position.tensor_lines())
-                measurement = analysis.measurement("step", analysis.step_figures())
+                measurement = analysis.measurement("step", step := analysis.step_figures())
                 if any(device.peak or device.workspace for device in measurement.devices.values()):
-                    result.measurement = with_headroom(measurement)
+                    result.measurement = with_holders(
+                        with_headroom(measurement), holders, analysis, step, recorder.lines_run
+                    )
 
 
 @contextmanager

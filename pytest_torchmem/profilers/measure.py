@@ -10,8 +10,7 @@ from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.flops.registry import USER_RULES, needs_shapes
 from pytest_torchmem.analysis.steps import StepSeries
 from pytest_torchmem.deferred import single_use
-from pytest_torchmem.holder_request import HolderRequest
-from pytest_torchmem.measurement import Measurement, MeasureOptions
+from pytest_torchmem.measurement import HolderRequest, Measurement, MeasureOptions
 from pytest_torchmem.multiprocess.child_results import parents_options, send_to_parent
 from pytest_torchmem.profilers.holders.search import with_holders
 from pytest_torchmem.profilers.simulate import raise_if_out_of_memory, with_headroom
@@ -139,7 +138,7 @@ def _block(
 def set_up(
     options: MeasureOptions, tracked: list[object], flops: bool
 ) -> tuple[Analysis, Recorder]:
-    timeline, precise_rss = parents_options() or options
+    timeline, precise_rss, _ = parents_options() or options
     analysis, rules = Analysis(flops=flops, timeline=timeline), USER_RULES if flops else ()
     if simulator := Simulator.running:
         return analysis, SimulationRecorder(simulator, tracked, analysis.feed, rules)

@@ -146,3 +146,15 @@ def test_on_a_gpu(project):
                 outputs.append(torch.ones(2**20, device="cuda"))
     """)
     assert opening_of(project.run())[0].startswith("outputs[0] holds 4.0 MiB; stored at")
+
+
+def test_under_torchmem_all(project):
+    project.write("""
+        SEEN = []
+
+        def test_unmarked():
+            SEEN.append(allocate())
+    """)
+    project.record("--torchmem-all")
+    first, _ = opening_of(project.run("--torchmem-all", kib=300))
+    assert first.startswith("SEEN[0] holds 300.0 KiB; stored at")

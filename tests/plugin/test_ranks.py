@@ -206,3 +206,23 @@ def test_under_torchrun_one_ranks_regression_stops_all_ranks_together(project):
         assert f"peak regressed in '{ONE}'" in output
         assert "intended: torchrun --nproc-per-node=2 -m pytest 'test_net.py::test_a'" in output
         assert "1 failed" in output
+
+
+def test_a_childs_failed_budget_has_advice(project):
+    project.write("""
+        import multiprocessing
+        from pytest_torchmem import measure
+
+        def infer():
+            model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+            with measure():
+                model(torch.ones(1024, 64))
+
+        @pytest.mark.memory_budget("1 MiB")
+        def test_a():
+            child = multiprocessing.get_context("fork").Process(target=infer)
+            child.start()
+            child.join()
+    """)
+    # Of eight outputs and the input, two outputs and the input remain.
+    assert f"{(8 - 2) * 1024 * 64 * 4 / 2**20} MiB less peak" in prose_of(project.run())

@@ -16,8 +16,14 @@ import torch
 from pytest_torchmem.analysis.analysis import Analysis
 from pytest_torchmem.analysis.steps import Step
 from pytest_torchmem.events import SourceLine, Storage
-from pytest_torchmem.holder_request import HolderRequest
-from pytest_torchmem.measurement import HeldTensors, Measurement, Source, across_layers, caller_of
+from pytest_torchmem.measurement import (
+    HeldTensors,
+    HolderRequest,
+    Measurement,
+    Source,
+    across_layers,
+    caller_of,
+)
 from pytest_torchmem.profilers.holders.references import ReferenceSearch
 from pytest_torchmem.recording.tracing.frame_locals import read_running_locals
 from pytest_torchmem.recording.tracing.frames import is_user_code

@@ -94,7 +94,7 @@ def profile_layers(
     refuse_in_simulation("profile_layers")
     names = [name for name, _ in model.named_modules()]
     chosen = None if paths is None else select_layers(names, paths, "paths")
-    analysis = Analysis(flops=True)
+    analysis = Analysis(flops=True, keeps=0)
     recorder = ProfilerRecorder(
         [model], analysis.feed, needs_shapes, USER_RULES, lines=False, times=True
     )
