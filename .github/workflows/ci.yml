@@ -28,6 +28,7 @@ jobs:
           - { python: "3.11", environment: py }
           - { python: "3.13", environment: newest }
           - { python: "3.11", environment: machines }
+          - { python: "3.11", environment: browser }
     steps:
       - uses: actions/checkout@v6
         with:
@@ -57,6 +58,24 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install tox && tox -e ${{ matrix.environment }}
+
+  # This workflow, and the recipes in docs/ci.md.
+  workflows:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+      - run: pip install torch==2.13.0 . pyyaml
+      - run: |
+          PATH="$(go env GOPATH)/bin:$PATH"
+          actionlint -version
+          pytest tests/test_ci_recipe.py -k actionlint
 
   # The README's first command, from a wheel, with the reports that docs/ci.md recommends.
   examples:
