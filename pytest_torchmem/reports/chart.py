@@ -41,20 +41,23 @@ class Level(NamedTuple):
     y: float | None
     """``None`` if it is above the chart."""
     label_y: float
-
-    @property
-    def label(self) -> str:
-        arrow = " \N{UPWARDS ARROW}" * (self.y is None)
-        return f"{self.name} {BYTES.format(self.amount)}{arrow}"
+    label: str
 
 
 class Chart:
-    """All that the template chart.html draws. ``budget`` and ``baseline`` are the peak's."""
+    """All that the template chart.html draws of a step.
+
+    ``budget`` and ``baseline`` are the peak's. The budget's line is labelled ``budget_name``.
+    """
 
     left, right, top, bottom = 0, 100, 8, 240
 
     def __init__(
-        self, timeline: Sequence[TimelinePoint], budget: int | None, baseline: int | None
+        self,
+        timeline: Sequence[TimelinePoint],
+        budget: int | None,
+        baseline: int | None,
+        budget_name: str = "budget",
     ) -> None:
         totals = [sum(point.amounts) for point in timeline]
         peak = max(totals)
@@ -78,7 +81,7 @@ class Chart:
         ]
         step = next(1 << power for power in count() if (1 << power) * _MAX_TICKS >= self._ceiling)
         self.ticks = [(self._y(n), BYTES.format(n)) for n in range(0, int(self._ceiling) + 1, step)]
-        self.levels = list(self._levels(amounts))
+        self.levels = list(self._levels(amounts, budget_name))
 
     def _column_edges(self, timeline: Sequence[TimelinePoint]) -> list[float]:
         """Where each point's column starts, and where the last one ends."""
@@ -103,10 +106,11 @@ class Chart:
         steps = "".join(f"V{y:g}H{end:g}" for y, _, end in self._runs(tops))
         return f"M{self.left} {self.bottom}{steps}V{self.bottom}Z"
 
-    def _levels(self, amounts: dict[str, int]) -> Iterator[Level]:
+    def _levels(self, amounts: dict[str, int], budget_name: str) -> Iterator[Level]:
         """From the top down, with labels moved apart where their lines are close."""
         label_y = -float(_LINE_HEIGHT)
         for name, amount in sorted(amounts.items(), key=lambda item: -item[1]):
             y = self._y(amount) if amount <= self._ceiling else None
             label_y = max(y or 0, label_y + _LINE_HEIGHT)
-            yield Level(name, amount, y, label_y)
+            label = f"{budget_name if name == 'budget' else name} {BYTES.format(amount)}"
+            yield Level(name, amount, y, label_y, label + " \N{UPWARDS ARROW}" * (y is None))

@@ -31,10 +31,11 @@ _AFTER_UNDERSCORE = re.compile(r"(?<=[^_]_)(?!_)")
 def render(report: Report) -> str:
     templates, groups = _templates(), html_overview.groups_of(report.records)
     records = [record for group in groups for record in group.records]
+    bodies = _bodies(templates, records, is_program=bool(report.headline))
     return templates.get_template("page.html").render(
         report=report,
         groups=groups,
-        bodies=dict(zip(map(id, records), _bodies(templates, records), strict=True)),
+        bodies=dict(zip(map(id, records), bodies, strict=True)),
         id=id,
         opened=_the_one_to_open(records),
         lower_bounds={f"virtual:{run['gpu']}" for run in report.runs if not run.get("followed")},
@@ -53,17 +54,22 @@ def _templates() -> Environment:
     )
     templates.filters.update(bytes=BYTES.format, words=STATUS_WORDS.__getitem__, listed=listed)
     templates.filters.update(css_class=_css_class, with_code=with_code, breakable=_breakable)
+    templates.filters.update(with_code_spans=_with_code_spans)
     templates.globals.update(overview=html_overview, tables=html_tables, edit_lines=edit_lines)
     templates.globals.update(Chart=Chart, curve_charts=curve_charts, bands=BANDS)
     templates.globals.update(unit_of=unit_of, parts_of=parts_of)
     return templates
 
 
-def _bodies(templates: Environment, records: Sequence[ReportRecord]) -> Iterator[Markup]:
+def _bodies(
+    templates: Environment, records: Sequence[ReportRecord], *, is_program: bool
+) -> Iterator[Markup]:
     """What each measurement opens to."""
     template, room = templates.get_template("measurement.html"), _ROOM_FOR_DETAILS
     for number, record in enumerate(records):
-        body = template.render(record=record, number=number, in_full=room > 0)
+        body = template.render(
+            record=record, number=number, in_full=room > 0, is_program=is_program
+        )
         room -= len(body)
         yield Markup(body)
 
@@ -81,6 +87,14 @@ def _escape_unprintable(value: object) -> object:
 
 def _css_class(status: Status) -> str:
     return "bad" if status.is_bad else {Status.IMPROVED: "good", Status.NEW: "new"}.get(status, "")
+
+
+def _with_code_spans(text: str) -> Markup:
+    """Advice quotes code in backticks."""
+    parts = map(_breakable, re.split("`([^`]+)`", printable(text)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts)
+    )
 
 
 def _breakable(text: str) -> str:

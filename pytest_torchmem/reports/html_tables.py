@@ -1,6 +1,6 @@
 """The rows of the tables that a measurement opens to in the HTML report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_torchmem.checks.comparison import Finding, Status, is_flop_part
@@ -114,10 +114,10 @@ def line_rows(figure: str, breakdown: Breakdown) -> list[PartRow]:
     rows, told = [], only_caller(breakdown)
     for line in breakdown.lines:
         operator = line.operator + (f" x{line.count}" if line.count > 1 else "")
-        remarks = [place_of(line.filename, line.lineno)]
-        if line.baseline is not None:
-            remarks.append(_before_and_now(figure, line.baseline, line.amount))
-        row = _line_row(line.amount - (line.baseline or 0), line.text, operator, remarks)
+        place = place_of(line.filename, line.lineno)
+        row = _line_row(line.amount - (line.baseline or 0), line.text, operator, place)
+        if line.baseline:
+            row.remarks.append(_before_and_now(figure, line.baseline, line.amount))
         if line.caller and not told:
             row.remarks.append(f"called from {line.caller}")
         rows.append(row)
@@ -134,19 +134,22 @@ def curve_findings(record: ReportRecord) -> list[Finding]:
     ]
 
 
-def growing_rows(details: ReportDetails, figure: str) -> list[PartRow]:
-    """The lines behind a curve, with their amounts at the largest size that was measured."""
+def growing_rows(details: ReportDetails, finding: Finding) -> list[PartRow]:
+    """The lines behind a curve. Where its degree rose, only those above the baseline's."""
+    has_risen = finding.of_degree and finding.status is Status.REGRESSED
     rows = []
-    for line in details.curves[figure].lines:
+    for line in details.curves[finding.figure].lines:
+        if has_risen and line.degree <= (finding.expected or 0):
+            continue
         what = f"{power_of_n(line.degree)}: {line.operator}"
         what += f" in {shorten(line.layer, _LONGEST_NAME)}" if line.layer else ""
-        rows.append(_line_row(line.amount, line.text, what, [place_of(line.filename, line.lineno)]))
+        rows.append(_line_row(line.amount, line.text, what, place_of(line.filename, line.lineno)))
     return rows
 
 
-def _line_row(amount: int, text: str, operator: str, remarks: Sequence[str]) -> PartRow:
+def _line_row(amount: int, text: str, operator: str, place: str) -> PartRow:
     """Where the source cannot be read, the operator stands in for it."""
-    code, *rest = filter(None, [shorten(text, _LONGEST_TEXT), operator or "?", *remarks])
+    code, *rest = filter(None, [shorten(text, _LONGEST_TEXT), operator or "?", place])
     return PartRow(amount, code, [" \N{MIDDLE DOT} ".join(rest)] if rest else [])
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_torchmem.measurement import TimelinePoint
+from pytest_torchmem.measurement import Advice, TimelinePoint
 from pytest_torchmem.reports.chart import Chart
 from pytest_torchmem.reports.html_report import render
 from tests.reports.samples import Page, report, result
@@ -115,6 +115,16 @@ def test_beside_a_revision_what_failed_is_told_from_what_was_accepted():
         "test_net.py::test_a",
         "accepted",
     ]
+
+
+def test_advice_quotes_code_and_stays_text():
+    made = report(result("test_a", 100, 100))
+    advice = (Advice("release", 2048, "Add `del <b>x` after <i>y` at a.py:3"),)
+    made.records = [
+        one._replace(details=one.details._replace(advice=advice)) for one in made.records
+    ]
+    source = render(made)
+    assert "2.0 KiB</td><td>Add <code>del &lt;b&gt;x</code> after &lt;i&gt;y` at a.py:3" in source
 
 
 def test_long_code_can_break_between_its_words_and_is_otherwise_unchanged():

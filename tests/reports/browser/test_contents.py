@@ -118,6 +118,13 @@ def test_a_curve_has_its_points_its_degree_and_its_budget(open_report):
     assert re.search(r"estimate .* about \S+ .iB at n=4,000", rough)
 
 
+def test_a_passing_test_has_advice_too(open_report):
+    advice = section(opened(open_report("failures"), "test_transformer"), "Ways to lower the peak")
+    row = advice.locator("tr", has=advice.page.locator(".tag", has_text="checkpoint"))
+    assert re.match(r"\N{MINUS SIGN}\S+ MiB .*layers.0-7", text_of(row))
+    assert text_of(row.locator("code")).startswith("torch.utils.checkpoint")
+
+
 def test_a_program_has_a_row_for_each_verdict_with_its_advice(open_report):
     page = open_report("program")
     assert page.locator("h2").all_inner_texts()[0] == "Does not fit"
@@ -127,6 +134,7 @@ def test_a_program_has_a_row_for_each_verdict_with_its_advice(open_report):
     large.locator("> summary").click()
     assert "reserved 79.0 GiB 20.0 GiB 59.0 GiB left" in text_of(large)
     assert "may need more" not in text_of(large)
+    assert small.locator("text.budget").text_content() == "usable 15.0 GiB"
     assert text_of(page.locator(".note.bad")) == "no verdict: train.py exited with status 1."
 
 
