@@ -155,7 +155,7 @@ class Summary:
                 add(f"left out {changes.not_saved}: only a test that passes is saved", "yellow")
         elif Status.NEW in statuses:
             add(f"new figures are not gated until --torchmem-update adds them to {directory}")
-        elif Status.IMPROVED in statuses:
+        elif any(measured.findings[0].status is Status.IMPROVED for measured in self._own):
             add("--torchmem-update locks the improvements in")
 
         if changes.prune:
