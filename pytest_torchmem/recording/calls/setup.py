@@ -4,8 +4,10 @@ import dataclasses
 import inspect
 from collections import UserDict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
-from types import FrameType, FunctionType
+from math import prod
+from types import FrameType, FunctionType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from pytest_torchmem.torch_compat.modes import without_torch_function
 _MOST_TENSORS = 8
 _MOST_ITEMS = 32
 _DEEPEST = 2
+_DTYPE = inspect.getattr_static(torch.Tensor, "dtype")  # A subclass may override it.
 # Those of torch's optimizers that decide which state and temporaries there are.
 _OPTIMIZER_FLAGS = ("amsgrad", "capturable", "centered", "differentiable", "fused", "momentum")
 
@@ -31,14 +34,15 @@ def gradient_mode() -> str:
 def outermost_call(layer: int, module: nn.Module, frame: FrameType) -> OutermostCall:
     """``frame`` is that of the module's ``__call__`` or ``forward``."""
     (_, *positional), keywords = call_arguments(frame)
-    names = _parameters_of(getattr(type(module), "forward", None))
+    names = _parameters_of(module)
     names += [f"argument {number + 1}" for number in range(len(names), len(positional))]
     arguments = zip(names, positional, strict=False)
     found = (one for name, value in (*arguments, *keywords.items()) for one in _named(name, value))
     tensors = list(islice(found, _MOST_TENSORS))
     with without_torch_function():
-        inputs = tuple((name, _describe(tensor)) for name, tensor in tensors)
-        size = sum(_elements(tensor) for _, tensor in tensors)
+        shapes = [(name, tensor, _shape_of(tensor)) for name, tensor in tensors]
+        inputs = tuple((name, _describe(tensor, shape)) for name, tensor, shape in shapes)
+    size = sum(_elements(shape) for _, _, shape in shapes)
     modes = (
         ("gradient mode", gradient_mode()),
         ("mode", "train()" if vars(module).get("training", True) else "eval()"),
@@ -47,12 +51,13 @@ def outermost_call(layer: int, module: nn.Module, frame: FrameType) -> Outermost
     return OutermostCall(layer, inputs, size, modes)
 
 
-def _parameters_of(forward: object) -> list[str]:
-    """Those after ``self`` that can be positional, of the function under any decorators."""
-    if type(forward) is not FunctionType:
-        return []
-    code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
-    return list(code.co_varnames[1 : code.co_argcount])
+def _parameters_of(module: nn.Module) -> list[str]:
+    """Those of ``forward``, under any decorators, that follow ``self`` and can be positional."""
+    with suppress(Exception):  # A descriptor or a decorator may do anything.
+        if type(forward := type(module).forward) is FunctionType:
+            code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
+            return list(code.co_varnames[1 : code.co_argcount])
+    return []
 
 
 def tracked_facts(tracked: Iterable[object]) -> list[SetupFact]:
@@ -64,8 +69,8 @@ def tracked_facts(tracked: Iterable[object]) -> list[SetupFact]:
     ]
     with without_torch_function():
         return [
-            SetupFact(f"tracked tensor {number}", _describe(tensor), is_constant=True)
-            for number, tensor in enumerate(data[:_MOST_TENSORS], start=1)
+            SetupFact(f"tracked tensor {number}", _describe(one, _shape_of(one)), is_constant=True)
+            for number, one in enumerate(data[:_MOST_TENSORS], start=1)
         ]
 
 
@@ -94,41 +99,58 @@ def _autocast() -> str:
 
 
 def _named(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """By the built-in classes' methods, since a subclass's own may do anything."""
-    kind = type(value)
-    if issubclass(kind, torch.Tensor):
+    if issubclass(type(value), torch.Tensor):
         yield name, value
-        return
-    if depth == _DEEPEST:
-        return
-    parts: Iterator[tuple[str, object]] = iter(())
-    if issubclass(kind, UserDict):
-        value = vars(value).get("data", {})
-    if issubclass(type(value), dict):
-        parts = ((f"[{key!r}]", one) for key, one in dict.items(value) if type(key) in (str, int))
-    elif issubclass(kind, list | tuple):
+    elif depth < _DEEPEST:
+        parts = []
+        # A metaclass may raise, or another thread may change the container. It is only a hint.
+        with suppress(Exception):
+            parts = list(islice(_parts_of(value), _MOST_ITEMS))
+        for suffix, part in parts:
+            yield from _named(name + suffix, part, depth + 1)
+
+
+def _parts_of(value: Any) -> Iterable[tuple[str, object]]:
+    """By the built-in classes' methods, since a subclass's own may do anything."""
+    if issubclass(type(value), UserDict):
+        value = object.__getattribute__(value, "__dict__").get("data")
+    kind = type(value)
+    if issubclass(kind, dict):
+        return ((f"[{key!r}]", one) for key, one in dict.items(value) if type(key) in (str, int))
+    if issubclass(kind, list | tuple):
         items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
-        parts = ((f"[{index}]", one) for index, one in enumerate(items))
-    elif dataclasses.is_dataclass(kind):
-        parts = ((f".{key}", one) for key, one in getattr(value, "__dict__", {}).items())
-    for suffix, part in islice(parts, _MOST_ITEMS):
-        yield from _named(name + suffix, part, depth + 1)
+        return ((f"[{index}]", one) for index, one in enumerate(items))
+    if dataclasses.is_dataclass(kind):
+        return ((f".{key}", one) for key, one in _fields_of(value))
+    return ()
 
 
-def _describe(tensor: torch.Tensor) -> str:
-    return f"{_name_of(tensor.dtype)}{list(tensor.shape) if _has_shape(tensor) else ''}"
+def _fields_of(value: Any) -> Iterator[tuple[str, object]]:
+    for field in dataclasses.fields(type(value)):
+        if type(slot := getattr(type(value), field.name, None)) is MemberDescriptorType:
+            with suppress(AttributeError):
+                yield field.name, slot.__get__(value)
+    with suppress(AttributeError):
+        yield from object.__getattribute__(value, "__dict__").items()
 
 
-def _elements(tensor: torch.Tensor) -> int:
-    count = tensor.numel() if _has_shape(tensor) else 0
-    # Comparing a symbolic size would add a guard to the graph that is being traced.
-    return count if type(count) is int else 0
-
-
-def _has_shape(tensor: torch.Tensor) -> bool:
+def _shape_of(tensor: torch.Tensor) -> torch.Size | None:
     # TorchScript's tracer would put our reading of the shape into the user's graph.
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return not (is_traced or tensor.is_nested or nn.parameter.is_lazy(tensor))
+    with suppress(Exception):  # A subclass may answer in __torch_dispatch__, or refuse to.
+        if not (is_traced or tensor.is_nested or nn.parameter.is_lazy(tensor)):
+            return torch.Tensor.size(tensor)
+    return None
+
+
+def _describe(tensor: torch.Tensor, shape: torch.Size | None) -> str:
+    return _name_of(_DTYPE.__get__(tensor)) + ("" if shape is None else str(list(shape)))
+
+
+def _elements(shape: torch.Size | None) -> int:
+    # Comparing a symbolic size would add a guard to the graph that is being traced.
+    is_known = shape is not None and all(type(size) is int for size in shape)
+    return prod(shape or ()) if is_known else 0
 
 
 def _name_of(dtype: torch.dtype) -> str:
