@@ -1,10 +1,8 @@
 """Finds which of the user's variables lead to the tensors that a block has left alive."""
 
-import linecache
-import re
+import logging
 import sys
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import CO_OPTIMIZED
@@ -22,9 +20,9 @@ from pytest_torchmem.measurement import (
     Measurement,
     Source,
     across_layers,
-    caller_of,
 )
 from pytest_torchmem.profilers.holders.references import ReferenceSearch
+from pytest_torchmem.profilers.holders.storing_line import INDEX, storing_lines
 from pytest_torchmem.recording.tracing.frame_locals import read_running_locals
 from pytest_torchmem.recording.tracing.frames import is_user_code
 from pytest_torchmem.recording.tracing.tracer import running_frames
@@ -35,17 +33,17 @@ from pytest_torchmem.torch_compat.autograd import saved_tensors_behind
 from pytest_torchmem.torch_compat.modes import without_torch_function
 
 _Roots: TypeAlias = Iterator[tuple[str, object]]
-_INDEX = re.compile(r"\[[^\]]*\]")
-_STORES = r"\s*(\.(append|appendleft|extend|add|insert|setdefault|update)\(|(\[.*\]\s*)?\+?=[^=])"
 _MOST_HOLDERS = 20
 _FOUND_ENOUGH = 0.99
 
 
 @dataclass
 class _PathGroup:
-    """All the tensors whose paths differ only in indices and keys."""
+    """The tensors from one line whose paths differ only in indices and keys."""
 
     through_graph: bool
+    variables: list[str]
+    """Other names of what is on the path, such as that of a default argument."""
     newest: tuple[int, str] = (-1, "")
     sources: list[Source] = field(default_factory=list)
 
@@ -70,14 +68,17 @@ def with_holders(
             wanted[address] = source
     with without_torch_function():
         holders = _HolderSearch(measurement.device, wanted).run({**request.variables(), **others})
-    found = [
-        HeldTensors(holder.newest[1], source, holder.through_graph, None)
-        for holder in holders
-        for source in across_layers(holder.sources)
-    ]
-    found = sorted(found, key=lambda one: -one.source.amount)[:_MOST_HOLDERS]
-    held = tuple(one._replace(stored_at=_stored_at(one, lines_run)) for one in found)
-    return replace(measurement, _held=held)
+    found = [(one, holder) for holder in holders for one in across_layers(holder.sources)]
+    found.sort(key=lambda pair: -pair[0].amount)
+    storing: dict[str, Callable[[Source], SourceLine | None]] = {}
+    held = []
+    for source, holder in found:
+        path = holder.newest[1]
+        if path not in storing and len(storing) < _MOST_HOLDERS:
+            storing[path] = storing_lines(path, holder.variables, lines_run)
+        if path in storing:
+            held.append(HeldTensors(path, source, holder.through_graph, storing[path](source)))
+    return replace(measurement, _held=tuple(held))
 
 
 class _HolderSearch:
@@ -87,13 +88,13 @@ class _HolderSearch:
         self._device, self._wanted = device, wanted
         self._ages = {address: age for age, address in enumerate(wanted)}
         self._references = ReferenceSearch()
-        self._holders: dict[tuple[str, bool], _PathGroup] = defaultdict(lambda: _PathGroup(False))
+        self._holders: dict[tuple[object, ...], _PathGroup] = {}
         self._missing = sum(source.amount for source in wanted.values())
         self._negligible = self._missing * (1 - _FOUND_ENOUGH)
 
     def run(self, variables: Mapping[str, object]) -> list[_PathGroup]:
         seen_nodes: set[object] = set()
-        for roots in (_users_variables(variables), _globals_of(sys.modules, own=False)):
+        for roots in (_users_variables(variables), _libraries_globals()):
             with_graphs = []
             for tensor in self._references.tensors_from(roots):
                 self._claim(tensor, [tensor], through_graph=False)
@@ -113,10 +114,15 @@ class _HolderSearch:
         if not (addresses := [one for one in dict.fromkeys(addresses) if one in self._wanted]):
             return
         path = self._references.path_to(reached)
-        holder = self._holders[_INDEX.sub("[]", path), through_graph]
-        holder.through_graph = through_graph
+        pattern = INDEX.sub("[]", path)
         for address in addresses:
-            holder.sources.append(source := self._wanted.pop(address))
+            source = self._wanted.pop(address)
+            key = pattern, through_graph, source.operator, source.filename, source.lineno
+            if key not in self._holders:
+                variables = self._references.variables_on(reached)
+                self._holders[key] = _PathGroup(through_graph, variables)
+            holder = self._holders[key]
+            holder.sources.append(source)
             holder.newest = max(holder.newest, (self._ages[address], path))
             self._missing -= source.amount
 
@@ -146,6 +152,12 @@ def _users_variables(variables: Mapping[str, object]) -> _Roots:
     yield from _globals_of(sys.modules, own=True)
 
 
+def _libraries_globals() -> _Roots:
+    # pytest's handlers keep what is logged. Any logger may have them, but this one is known.
+    yield "logging.root", logging.root
+    yield from _globals_of(sys.modules, own=False)
+
+
 def _globals_of(modules: Mapping[str, ModuleType], *, own: bool) -> _Roots:
     for name, module in list(modules.items()):
         if issubclass(type(module), ModuleType):
@@ -159,27 +171,3 @@ def _globals_of(modules: Mapping[str, ModuleType], *, own: bool) -> _Roots:
 def _ordinary(values: Mapping[str, object]) -> _Roots:
     """Without Python's own names, and those that pytest's assertions leave behind."""
     return (item for item in list(values.items()) if not str(item[0]).startswith(("__", "@")))
-
-
-def _stored_at(held: HeldTensors, lines_run: Collection[SourceLine]) -> SourceLine | None:
-    """Of the lines that have run, one that assigns or adds to a name on the path."""
-    made = caller_of(held.source) or SourceLine(held.source.filename or "", held.source.lineno or 0)
-    # The list that grows, or else the attribute or variable that has the tensor.
-    names = re.findall(r"(\w+)\[", held.path) + re.findall(r"\w+", _INDEX.sub("", held.path))[::-1]
-    keys = re.findall(r"\['(\w+)'\]", held.path)
-    texts = {line: linecache.getline(*line) for line in lines_run}
-    for name in names:
-        store = re.compile(rf"\b{name}{_STORES}")
-        if found := [line for line, text in texts.items() if store.search(text)]:
-            return min(
-                found,
-                key=lambda line: (
-                    is_installed(line.filename),
-                    not any(key in texts[line] for key in keys),
-                    line.filename != made.filename,
-                    line.lineno < made.lineno,
-                    abs(line.lineno - made.lineno),
-                    line,
-                ),
-            )
-    return None
