@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import POSITION_SETTING, Entry, LayerEntry
 from pytest_torchmem.baselines.layer_parents import other_models, parent_of
+from pytest_torchmem.checks.renumbering import REMOVED, renumbered
 from pytest_torchmem.measurement import Source, across_layers
 from pytest_torchmem.text.layer_names import one_name_for, repeated
 from pytest_torchmem.text.tables import layer_label
@@ -41,6 +42,7 @@ class LayerEdits(NamedTuple):
 
 def layer_shares(figure: str, baseline: Entry | None, now: Entry) -> list[LayerShare]:
     """The shares that differ, most grown first. With no baseline, all of them, largest first."""
+    baseline = baseline and renumbered(baseline, now)
     models = other_models(baseline, now)
     before, after = _own_amounts(figure, baseline, models), _own_amounts(figure, now, models)
     rows = {**(baseline.layers if baseline else {}), **now.layers}
@@ -80,16 +82,20 @@ def _own_amounts(figure: str, entry: Entry | None, models: Collection[str]) -> C
 
 
 def edits_between(baseline: Entry, now: Entry) -> LayerEdits:
-    changed = {}
+    baseline, changed = renumbered(baseline, now), {}
     for name, row in now.layers.items():
         if (old := baseline.layers.get(name)) and (found := differences(old, row)):
             texts = (f"was {a}" if key == "class" else f"{key} {a} -> {b}" for key, a, b in found)
             changed[name] = f"{layer_label(name, row.class_name)}: {', '.join(texts)}"
     added, removed = (
-        [layer_label(name, entry.layers[name].class_name) for name in only_in(entry, other)]
+        [own_label(name, entry) for name in only_in(entry, other)]
         for entry, other in ((now, baseline), (baseline, now))
     )
     return LayerEdits(added, removed, changed)
+
+
+def own_label(name: str, entry: Entry) -> str:
+    return layer_label(name.removesuffix(REMOVED), entry.layers[name].class_name)
 
 
 def differences(old: LayerEntry, new: LayerEntry) -> list[tuple[str, str, str]]:

@@ -4,19 +4,20 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from pytest_torchmem.baselines.entries import BY_LINE, Entry, line_key, state_in
-from pytest_torchmem.checks.blame import LayerShare, folded, layer_shares
-from pytest_torchmem.checks.grown_lines import grown_sources, line_changes
+from pytest_torchmem.baselines.entries import Entry
+from pytest_torchmem.baselines.layer_parents import other_models
+from pytest_torchmem.checks.blame import LayerShare, layer_shares
 from pytest_torchmem.checks.layer_changes import LayerChange, ancestors_of, layer_changes
+from pytest_torchmem.checks.line_causes import likeliest_line, told_by_line
 from pytest_torchmem.checks.setup_changes import CHECKPOINTING, SetupChange, setup_changes
 from pytest_torchmem.figures import FLOP_PARTS, PER_LAYER, unit_of
-from pytest_torchmem.measurement import Measurement, Source, curves_of
-from pytest_torchmem.text.layer_names import told_apart
+from pytest_torchmem.measurement import Measurement, curves_of
 from pytest_torchmem.text.tables import place_of
 from pytest_torchmem.text.units import FLOPS
 
 MOST_CAUSES = 2
-_WIDTH = 48
+KEPT = ("leak", "retained")
+"""The figures whose tensors are still alive when the block ends, and so have holders."""
 _LARGE_PART = 0.25
 """Of a figure's change. What explains less is told only if nothing explains more."""
 # A layer that saves its input keeps what its neighbour has made. With how far that is believed.
@@ -38,6 +39,7 @@ class _Difference(NamedTuple):
 
     text: str
     weight: float
+    resizes: bool = False
 
 
 def leading_figure(baseline: Entry, now: Entry, moved: Collection[str]) -> str | None:
@@ -59,31 +61,58 @@ def leading_figure(baseline: Entry, now: Entry, moved: Collection[str]) -> str |
     return "flops" if flops is not None or set(FLOP_PARTS) & set(moved) else None
 
 
+def is_mostly_kept(baseline: Entry, now: Entry, moved: Collection[str]) -> bool:
+    """Whether what stays alive after the block is a large part of what has moved."""
+    figure = leading_figure(baseline, now, moved)
+    if figure is None or figure in KEPT or unit_of(figure) is FLOPS:
+        return True
+    growth = {f: now.figures.get(f, 0) - baseline.figures.get(f, 0) for f in (figure, *KEPT)}
+    return max(growth[one] for one in KEPT) >= _LARGE_PART * growth[figure]
+
+
 def causes_of(
     baseline: Entry, now: Entry, moved: Collection[str], measurement: Measurement | None = None
 ) -> Causes:
     """Why the ``moved`` figures differ. With ``now``'s measurement, a line gets its place too."""
     figure = leading_figure(baseline, now, moved)
     knows_setup = baseline.lines is not None and now.lines is not None
-    setup = setup_changes(baseline.setup, now.setup) if knows_setup else []
+    setup = setup_changes(*_setups(baseline, now)) if knows_setup else []
     edits = list(layer_changes(baseline, now))
     degree = _change_of_degree(baseline, now, measurement)
     if figure is None:
         texts = [*filter(None, [degree]), *(one.text for one in setup), *(e.text for e in edits)]
         return Causes(texts[:MOST_CAUSES], texts[MOST_CAUSES:])
+    if _was_edited(figure, baseline, now):
+        return Causes(
+            [f"the baseline's {figure} is less than its lines add up to: was it edited?"], []
+        )
     sign = 1 if now.figures.get(figure, 0) >= baseline.figures.get(figure, 0) else -1
     shares = [one for one in layer_shares(figure, baseline, now) if one.change * sign > 0]
     suspects = list(_suspects(setup, edits, shares, sign))
     if degree:
         suspects.append(_Difference(degree, math.inf))
     if names_a_line := not any(one.weight >= _LARGE_PART for one in suspects):
-        guess = _cast_weights(now, shares) or (not knows_setup and _scaled(baseline, now, moved))
-        if text := guess or _by_line(figure, baseline, now, measurement, shares, sign):
+        line = likeliest_line(figure, *(baseline, now)[::sign])
+        resizing = [one for one in suspects if one.resizes]
+        # A larger vocabulary costs little in its own layer, and much in the loss that follows.
+        if resizing and not (line and (line.is_new or (figure in KEPT and not line.before))):
+            edit = max(resizing, key=lambda one: one.weight)
+            suspects[suspects.index(edit)], names_a_line = edit._replace(weight=_LARGE_PART), False
+        guess = _fragmented(baseline, now, moved) or _cast_weights(now, shares)
+        guess = guess or ("" if knows_setup else _scaled(baseline, now, moved))
+        if text := guess or told_by_line(figure, line, baseline, now, measurement, shares, sign):
             suspects.append(_Difference(text, _LARGE_PART))
     suspects.sort(key=lambda one: -one.weight)
     count = min(MOST_CAUSES, max(1, sum(one.weight >= _LARGE_PART for one in suspects)))
     texts = [one.text for one in suspects]
     return Causes(texts[:count], texts[count:], names_a_line)
+
+
+def _setups(baseline: Entry, now: Entry) -> Iterator[dict[str, str]]:
+    """Without the inputs and modes of a model that is new or gone, which is told as a layer."""
+    for entry, other in ((baseline, now), (now, baseline)):
+        endings = tuple(f" of {name}" for name in other_models(entry) - other.layers.keys())
+        yield {key: value for key, value in entry.setup.items() if not key.endswith(endings)}
 
 
 def _change_of_degree(baseline: Entry, now: Entry, measurement: Measurement | None) -> str:
@@ -131,7 +160,7 @@ def _suspects(
             weight = max(weight, _AFFECT_NEIGHBOURS[edit.kind] * around / whole)
         elif edit.kind in _AFFECT_ALL_THAT_FOLLOWS and not in_setup:
             weight = max(weight, _LARGE_PART)
-        yield _Difference(edit.text, weight)
+        yield _Difference(edit.text, weight, edit.resizes)
 
 
 def _change_inside(layers: Set[str], shares: Sequence[LayerShare]) -> int:
@@ -139,6 +168,26 @@ def _change_inside(layers: Set[str], shares: Sequence[LayerShare]) -> int:
         share.change
         for share in shares
         if share.layer is not None and layers & {share.layer, *ancestors_of(share.layer)}
+    )
+
+
+def _was_edited(figure: str, baseline: Entry, now: Entry) -> bool:
+    """No measurement gives an entry whose lines add up to more than their figure."""
+    if baseline.runs > 1 or not baseline.lines or baseline.lines != now.lines:
+        return False
+    whole = sum(amounts.get(figure, 0) for amounts in baseline.lines.values())
+    return baseline.figures.get(figure, 0) < whole <= now.figures.get(figure, 0)
+
+
+def _fragmented(baseline: Entry, now: Entry, moved: Collection[str]) -> str:
+    if set(moved) != {"reserved"}:
+        return ""
+    more = {f: now.figures.get(f, 0) - baseline.figures.get(f, 0) for f in ("reserved", "peak")}
+    if more["reserved"] <= 0 or more["peak"] >= _LARGE_PART * more["reserved"]:
+        return ""
+    return (
+        "the allocator reserves more for no more tensors: their order or sizes have changed, "
+        "so it reuses fewer blocks"
     )
 
 
@@ -176,68 +225,3 @@ def _scaled(baseline: Entry, now: Entry, moved: Collection[str]) -> str:
 def _forward_flops(entry: Entry) -> Mapping[str | None, int]:
     shares = layer_shares("flops_forward", None, entry)
     return {share.layer: share.now for share in shares if share.layer is not None}
-
-
-def _by_line(
-    figure: str,
-    baseline: Entry,
-    now: Entry,
-    measurement: Measurement | None,
-    shares: Sequence[LayerShare],
-    sign: int,
-) -> str:
-    """Nothing but the code itself has changed, so this names the line, or else the layer."""
-    unit, noun = unit_of(figure), "work" if unit_of(figure) is FLOPS else "tensor"
-    changes = line_changes(figure, *((baseline, now)[::sign])) if figure in BY_LINE else []
-    if not changes:
-        grown = grown_sources(figure, measurement, baseline, now) if measurement else []
-        return _by_layer(figure, shares, grown[0].source if grown and sign > 0 else None)
-    # New work makes later tensors larger, or moves the peak to them, more often than the reverse.
-    most = changes[0].now - changes[0].before
-    change = next((one for one in changes if one.is_new and 2 * one.now >= most), changes[0])
-    operator, _, text = change.key.partition(": ")
-    place = f", in `{text}`" if text else ""
-    if measurement and sign > 0:
-        sources = [s for s in measurement.sources.get(figure, ()) if line_key(s) == change.key]
-        layers = {source.layer for source in sources}
-        shares = [share for share in shares if share.layer in layers]
-        grown = grown_sources(figure, measurement, baseline, now)
-        source = next((one for one, _ in grown if line_key(one) == change.key), None)
-        if source and source.filename:
-            place = f", at {place_of(source.filename, source.lineno)}"
-    elif (top := _largest(shares)) and abs(top.change) != change.now - change.before:
-        shares = []  # An entry does not say which layer a line is in.
-    top = _largest(shares)
-    subject = f"{operator} in {_short_label(top)}" if top and top.layer is not None else operator
-    small, large = unit.format_pair(change.before, change.now)
-    if sign < 0:
-        kind = f"less {noun}" if unit is FLOPS else f"smaller {noun}"
-        if not change.before:
-            return f"{subject} no longer adds {large} to {figure}{place}"
-        return f"{kind}: {subject} shrank from {large} to {small}{place}"
-    if change.is_new:
-        return f"new {noun}: {subject} adds {large}{place}"
-    if not change.before:
-        return f"{subject} now adds {large} to {figure}{place}"
-    kind = "more work" if unit is FLOPS else "larger tensor"
-    return f"{kind}: {subject} grew from {small} to {large}{place}"
-
-
-def _by_layer(figure: str, shares: Sequence[LayerShare], likeliest: Source | None) -> str:
-    if (top := _largest(shares)) is None:
-        return ""
-    where = "outside any layer" if top.layer is None else f"in {_short_label(top)}"
-    verb = "grew" if top.change > 0 else "shrank"
-    text = f"{figure} {verb} most {where}: {unit_of(figure).format_change(top.change)}"
-    if likeliest and likeliest.filename and not state_in(likeliest):
-        place = place_of(likeliest.filename, likeliest.lineno)
-        text += f", probably by {likeliest.operator} at {place}"
-    return text
-
-
-def _largest(shares: Sequence[LayerShare]) -> LayerShare | None:
-    return max(folded(shares), key=lambda share: abs(share.change), default=None)
-
-
-def _short_label(share: LayerShare) -> str:
-    return told_apart([share.label.removesuffix(" itself")], _WIDTH)[0]

@@ -1,15 +1,13 @@
 """The causes of one comparison's findings, with what only its measurement knows: holders."""
 
 from pytest_torchmem.baselines.entries import line_key
-from pytest_torchmem.checks.causes import MOST_CAUSES, Causes, causes_of
+from pytest_torchmem.checks.causes import KEPT as KEPT
+from pytest_torchmem.checks.causes import Causes, causes_of, is_mostly_kept
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status
 from pytest_torchmem.checks.grown_lines import grown_sources
 from pytest_torchmem.measurement import HeldTensors, caller_of, held_in
 from pytest_torchmem.text.tables import place_of, quoted_line
 from pytest_torchmem.text.units import BYTES
-
-KEPT = ("leak", "retained")
-"""The figures whose tensors are still alive when the block ends, and so have holders."""
 
 
 def explain(comparison: Comparison) -> Causes:
@@ -23,11 +21,14 @@ def explain(comparison: Comparison) -> Causes:
     causes = causes_of(baseline, comparison.entry, moved, comparison.measurement)
     if not holders:
         return causes
+    is_over = any(one.status is Status.OVER_BUDGET for one in filter(keeps_too_much, findings))
+    if not (is_over or is_mostly_kept(baseline, comparison.entry, moved)) and causes.main:
+        return Causes(causes.main, [*causes.others, holders[0]])
     if causes.names_a_line:
         return Causes(holders, causes.others)
     # What was kept before is larger now, and the reason for that comes first.
     told = [causes.main[0], holders[0]] if causes.main else holders
-    return Causes(told[:MOST_CAUSES], [*causes.main[1:], *causes.others])
+    return Causes(told, [*causes.main[1:], *causes.others])
 
 
 def keeps_too_much(finding: Finding) -> bool:
@@ -48,12 +49,13 @@ def _holder_lines(comparison: Comparison) -> list[str]:
         )
     for key in map(line_key, sources):
         if holder := next((one for one in held if line_key(one.source) == key), None):
-            return [_holds(holder, figure), _made(holder)]
+            alike = (one for one in held if one.path == holder.path)
+            return [_holds(holder, figure, sum(one.source.amount for one in alike)), _made(holder)]
     return []
 
 
-def _holds(holder: HeldTensors, figure: str) -> str:
-    what = "what leaks" if figure == "leak" else BYTES.format(holder.source.amount)
+def _holds(holder: HeldTensors, figure: str, amount: int) -> str:
+    what = "what leaks" if figure == "leak" else BYTES.format(amount)
     graph = ", through its autograd graph" if holder.through_graph else ""
     stored = f"; stored at {quoted_line(*holder.stored_at)}" if holder.stored_at else ""
     return f"{holder.path} holds {what}{graph}{stored}"

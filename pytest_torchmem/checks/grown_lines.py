@@ -82,8 +82,13 @@ def grown_sources(
             by_key[line_key(source)].append(source)
     merged = {key: _sum_of(alike) for key, alike in by_key.items()}
     changes = _changes(figure, baseline, now, {key: one.amount for key, one in merged.items()})
-    found = [GrownSource(merged[change.key], change.before) for change in changes]
+    # A peak that has moved may now have gradients or optimizer state that were always made.
+    unsteady = set(map(line_key, _without_steady_state(figure, measurement, baseline, now)))
+    found = [GrownSource(merged[one.key], one.before) for one in changes if one.key in unsteady]
     found += _grown_state(sources, baseline, now)
+    # Such as the four bytes of a scalar that happens to be alive at a peak that has moved.
+    whole = now.figures.get(figure, 0) - baseline.figures.get(figure, 0)
+    found = [one for one in found if not is_negligible(one.source.amount, whole)]
     return sorted(found, key=lambda one: (one.before or 0) - one.source.amount)
 
 

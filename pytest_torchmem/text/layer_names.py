@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TypeVar
 
 _Row = TypeVar("_Row")
-_INDEX = re.compile(r"(?<![^.])\d+(?![^. ])")
+_INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^. ])")
 """A part of a layer's name that is its place in a list."""
 _PLACES = re.compile(r"[\d,*-]+( .*)?")
 _MOST_RANGES = 3

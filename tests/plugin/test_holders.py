@@ -22,10 +22,10 @@ PROGRAM = """
             self.model = nn.Sequential(nn.Linear(8, 256), nn.Tanh())
             self.hist, self.by_step, self.recent = [], {{}}, collections.deque()
             self.model[1].seen, self.slots = [], Slots()
-            self.slots.kept = []
+            self.slots.kept, self.__own, self.by_name = [], [], collections.defaultdict(list)
             self.remember = make_recorder()
 
-        def step(self):
+        def step(self, seen=[]):
             logits = self.model(torch.ones(64, 8))
             out = Output(logits.sum(), logits)
             {statement}
@@ -57,6 +57,10 @@ NEWEST = 1 + 3 - 1  # A warm-up and three steps.
         ("self.slots.kept.append(logits)", f"trainer.slots.kept[{NEWEST}]"),
         ("self.shared.append(logits)", f"Trainer.shared[{NEWEST}]"),
         ("HISTORY.append(logits)", f"HISTORY[{NEWEST}]"),
+        ("self.hist.append({'y': logits, 'z': torch.ones(256)})", f"trainer.hist[{NEWEST}]['y']"),
+        ("self.by_name['a/b'].append(logits)", f"trainer.by_name['a/b'][{NEWEST}]"),
+        ("self.__own.append(logits)", f"trainer._Trainer__own[{NEWEST}]"),
+        ("seen.append(logits)", f"step.__func__.__defaults__[0][{NEWEST}]"),
     ],
 )
 def test_the_holder_is_a_path_that_the_user_can_type(project, statement, path):
@@ -85,6 +89,78 @@ def test_a_loss_holds_what_its_graph_has_saved(project):
     first, second = opening_of(project.run())
     assert first.startswith(f"trainer.hist[{NEWEST}] holds what leaks, through its autograd graph")
     assert second.startswith("it was made by aten::tanh")
+
+
+HIDDEN = """
+    import logging
+
+    def fail():
+        big = torch.ones(256)
+        raise ValueError
+
+    def generate():
+        seen = [torch.ones(256)]
+        yield
+
+    def put(into):
+        into.append(torch.ones(256))
+
+    @pytest.mark.memory_budget(retained=0)
+    def test_step(torchmem):
+        with torchmem.measure():
+            kept = []
+            try:
+                {statement}
+            except ValueError as error:
+                kept.append(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "path", "stored"),
+    [
+        ("fail()", "kept[0].__traceback__.tb_next.tb_frame.f_locals['big']", "kept.append(error)"),
+        ("next(g := generate())", "g.gi_frame.f_locals['seen'][0]", "seen = [torch.ones(256)]"),
+        pytest.param(
+            "logging.getLogger().error('%s', torch.ones(256))",
+            ".records[0].args[0]",
+            "",
+            marks=pytest.mark.sweep,  # It is found only after all of the project's own modules.
+        ),
+        ("put(kept)", "kept[0]", ""),
+    ],
+)
+def test_holders_that_no_line_shows(project, statement, path, stored):
+    project.write(HIDDEN.format(statement=statement))
+    holds, _, line = opening_of(project.run())[0].partition("; stored at ")
+    assert holds.endswith(f"{path} holds 1.0 KiB")
+    assert line.partition(" ")[2] == stored
+
+
+def test_a_holder_of_several_lines_tensors_is_given_them_all(project):
+    project.write("""
+        @pytest.mark.memory_budget(retained=0)
+        def test_step(torchmem):
+            x = torch.ones(256, requires_grad=True)
+            with torchmem.measure():
+                y = x.exp()
+                y = y.tanh()
+                y = y.sigmoid()
+    """)
+    if not hasattr(pytest.importorskip("torch")._C._autograd.SavedTensor, "data"):
+        pytest.skip("this torch cannot show a saved tensor without unpacking it")
+    assert opening_of(project.run())[0].startswith(f"y holds {3 * 256 * 4 / 1024} KiB")
+
+
+def test_a_small_holder_does_not_hide_the_line_that_grew(project):
+    project.write("""
+        def test_step(torchmem):
+            with torchmem.measure():
+                y = allocate().exp()[::100].clone()
+    """)
+    project.record()
+    (first,) = opening_of(project.run("--torchmem", kib=300))
+    assert first.startswith("larger tensor: aten::exp")
 
 
 RETAINS = """

@@ -53,3 +53,8 @@ def test_a_printed_measurement_has_no_rows_for_wrappers_or_repeats():
         f"...base_model.base_model.head (Linear) {4 * 16:.1f} KiB",
         f"...blocks.0-15 (Linear) {16 * 16:.1f} KiB",
     ]
+
+
+@pytest.mark.parametrize("name", ["01", "\N{ARABIC-INDIC DIGIT ONE}", "9" * 5000], ids=len)
+def test_only_a_plain_number_is_an_index(name):
+    assert repeated(["1", name], str) == [["1"], [name]]
