@@ -109,17 +109,19 @@ class Measurement(Figures, _Named):
     notes: tuple[Note, ...]
     _timeline: tuple[TimelinePoint, ...] = field(default=(), compare=False, kw_only=True)
     _depends_on: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
-    _setup: Mapping[str, str] = field(default_factory=dict, compare=False, kw_only=True)
-    _curves: Mapping[str, Curve] = field(default_factory=dict, compare=False, kw_only=True)
+    _setup: Mapping[str, str] | None = field(default=None, compare=False, kw_only=True)
+    _curves: Mapping[str, Curve] | None = field(default=None, compare=False, kw_only=True)
     _held: tuple[HeldTensors, ...] | None = field(default=None, compare=False, kw_only=True)
-    _advisor: Callable[[], tuple[Advice, ...]] = field(default=tuple, compare=False, kw_only=True)
+    _advisor: Callable[[], tuple[Advice, ...]] | None = field(
+        default=None, compare=False, kw_only=True
+    )
 
     @property
     def advice(self) -> tuple[Advice, ...]:
         """Ways to lower ``peak``, largest first. They are worked out on first use."""
         if not is_complete(self):
             raise MeasurementError("'advice' is not known until the measured block has ended.")
-        return self._advisor()
+        return self._advisor() if self._advisor else ()
 
     def __repr__(self) -> str:
         if not is_complete(self):
@@ -168,12 +170,12 @@ def depends_on(measurement: Measurement) -> Mapping[str, str]:
 
 def setup_of(measurement: Measurement) -> Mapping[str, str]:
     """Its inputs, modes, optimizers and kernels."""
-    return measurement._setup
+    return measurement._setup or {}
 
 
 def curves_of(measurement: Measurement) -> Mapping[str, Curve]:
     """By figure. Empty unless it is from ``measure_scaling``."""
-    return measurement._curves
+    return measurement._curves or {}
 
 
 def held_in(measurement: Measurement) -> tuple[HeldTensors, ...] | None:
@@ -184,7 +186,7 @@ def held_in(measurement: Measurement) -> tuple[HeldTensors, ...] | None:
 def without_advice(measurement: Measurement) -> Measurement:
     """Without the events that it keeps for that, which are most of its size."""
     devices = {name: without_advice(one) for name, one in measurement.devices.items()}
-    return replace(measurement, devices=devices, _advisor=tuple)
+    return replace(measurement, devices=devices, _advisor=None)
 
 
 def caller_of(source: Source) -> SourceLine | None:

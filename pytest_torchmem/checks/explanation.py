@@ -1,8 +1,7 @@
 """The causes of one comparison's findings, with what only its measurement knows: holders."""
 
 from pytest_torchmem.baselines.entries import line_key
-from pytest_torchmem.checks.causes import KEPT as KEPT
-from pytest_torchmem.checks.causes import Causes, causes_of, is_mostly_kept
+from pytest_torchmem.checks.causes import KEPT, Causes, causes_of, is_mostly_kept
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status
 from pytest_torchmem.checks.grown_lines import grown_sources
 from pytest_torchmem.measurement import HeldTensors, caller_of, held_in

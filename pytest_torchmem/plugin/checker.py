@@ -10,9 +10,10 @@ from pytest_torchmem.baselines import entries, pruning
 from pytest_torchmem.baselines.entries import Entry, EntryKey
 from pytest_torchmem.baselines.store import BaselineStore
 from pytest_torchmem.checks import comparison, first_calls, variation
+from pytest_torchmem.checks.causes import KEPT
 from pytest_torchmem.checks.comparison import Comparison, Finding, Status
 from pytest_torchmem.checks.environments import environment_notes
-from pytest_torchmem.checks.explanation import KEPT, keeps_too_much
+from pytest_torchmem.checks.explanation import keeps_too_much
 from pytest_torchmem.checks.note_actions import errors_among, visible
 from pytest_torchmem.checks.report_details import details_of
 from pytest_torchmem.checks.results import ItemResult, result_of

@@ -31,7 +31,6 @@ _CLOSED_PACKAGES = ("pytest_torchmem", "_pytest", "pluggy", "coverage", "builtin
 # It keeps the arguments of each logging call until the test ends.
 _OPEN_CLASS = "LogCaptureHandler"
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_MOST_OBJECTS = 3_000_000
 _LONGEST_KEY = 40
 
 
@@ -42,15 +41,18 @@ class ReferenceSearch:
         self._parents: dict[int, tuple[object, object]] = {}
         """For each object: itself, which keeps its id unique, and what refers to it."""
         self._names: dict[int, str] = {}
+        self._waiting: deque[object] = deque()
 
-    def tensors_from(self, roots: Iterable[tuple[str, object]]) -> Iterator[torch.Tensor]:
-        waiting: deque[object] = deque()
-        parents = self._parents
+    def start_from(self, roots: Iterable[tuple[str, object]]) -> None:
         for name, root in roots:
-            if id(root) not in parents and type(root) not in _LEAVES:
-                parents[id(root)], self._names[id(root)] = (root, None), name
-                waiting.append(root)
-        while waiting and len(parents) < _MOST_OBJECTS:
+            if id(root) not in self._parents and type(root) not in _LEAVES:
+                self._parents[id(root)], self._names[id(root)] = (root, None), name
+                self._waiting.append(root)
+
+    def tensors(self, most_objects: int) -> Iterator[torch.Tensor]:
+        """Goes on until it has met so many objects in all."""
+        parents, waiting = self._parents, self._waiting
+        while waiting and len(parents) - len(waiting) < most_objects:
             value = waiting.popleft()
             if issubclass(type(value), torch.Tensor):
                 yield value  # type: ignore[misc]

@@ -34,6 +34,7 @@ from pytest_torchmem.torch_compat.modes import without_torch_function
 
 _Roots: TypeAlias = Iterator[tuple[str, object]]
 _MOST_HOLDERS = 20
+_NEAR_OBJECTS, _MOST_OBJECTS = 50_000, 3_000_000
 _FOUND_ENOUGH = 0.99
 
 
@@ -88,24 +89,32 @@ class _HolderSearch:
         self._device, self._wanted = device, wanted
         self._ages = {address: age for age, address in enumerate(wanted)}
         self._references = ReferenceSearch()
+        self._nodes: set[object] = set()
         self._holders: dict[tuple[object, ...], _PathGroup] = {}
         self._missing = sum(source.amount for source in wanted.values())
         self._negligible = self._missing * (1 - _FOUND_ENOUGH)
 
     def run(self, variables: Mapping[str, object]) -> list[_PathGroup]:
-        seen_nodes: set[object] = set()
-        for roots in (_users_variables(variables), _libraries_globals()):
-            with_graphs = []
-            for tensor in self._references.tensors_from(roots):
-                self._claim(tensor, [tensor], through_graph=False)
-                if self._missing <= self._negligible:
-                    return list(self._holders.values())
-                with_graphs += [tensor] * (tensor.grad_fn is not None)
-            for tensor in with_graphs:
-                self._claim(tensor, saved_tensors_behind(tensor, seen_nodes), through_graph=True)
-            if self._missing <= self._negligible:
-                break
+        # What is near the test's variables is quick to search, and is nearly always enough.
+        for roots, most_objects in (
+            (_users_variables(variables), _NEAR_OBJECTS),
+            (_globals_of(sys.modules, own=True), _MOST_OBJECTS // 2),
+            (_libraries_globals(), _MOST_OBJECTS),
+        ):
+            if self._missing > self._negligible:
+                self._references.start_from(roots)
+                self._search(most_objects)
         return list(self._holders.values())
+
+    def _search(self, most_objects: int) -> None:
+        with_graphs = []
+        for tensor in self._references.tensors(most_objects):
+            self._claim(tensor, [tensor], through_graph=False)
+            if self._missing <= self._negligible:
+                return
+            with_graphs += [tensor] * (tensor.grad_fn is not None)
+        for tensor in with_graphs:
+            self._claim(tensor, saved_tensors_behind(tensor, self._nodes), through_graph=True)
 
     def _claim(
         self, reached: torch.Tensor, held: Sequence[torch.Tensor], *, through_graph: bool
@@ -149,7 +158,6 @@ def _users_variables(variables: Mapping[str, object]) -> _Roots:
     yield from _ordinary(variables)
     for frame in frames:
         yield from _ordinary(frame.f_globals)
-    yield from _globals_of(sys.modules, own=True)
 
 
 def _libraries_globals() -> _Roots:
