@@ -16,7 +16,6 @@ from pytest_torchmem.programs.host_weights.storages import DeferredStorages
 from pytest_torchmem.torch_compat import host_tensors
 from pytest_torchmem.torch_compat.modes import never_compile, without_torch_function
 from pytest_torchmem.virtual_gpu.import_hooks import after_import
-from pytest_torchmem.virtual_gpu.values.device_bytes import storage_address
 from pytest_torchmem.virtual_gpu.values.operators import tensors_in
 
 _TENSOR_READERS = ("numpy", "tolist", "apply_", "map_", "map2_")
@@ -89,7 +88,7 @@ def _export(
     capsule = _settling(storages, original, *args, **kwargs)
     for tensor in tensors_in((*args, *kwargs.values())):
         if tensor.is_cpu and tensor.nbytes > storages.limit:
-            storages.exported.add(storage_address(tensor))
+            storages.exported.add(tensor.untyped_storage())
     return capsule
 
 

@@ -46,8 +46,8 @@ class DeferredStorages:
         """Larger tensors are deferred. It is lowered for a model of very many smaller ones."""
         self.before_first: Callable[[], None] | None = None
         """Registers the kernels, which a program without large tensors is spared."""
-        self.exported: set[int] = set()
-        """The addresses that DLPack has handed out, where memory has to stay."""
+        self.exported: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        """The storages that DLPack has handed out, whose memory has to stay where it is."""
         self.lock = threading.RLock()
         self._by_address: dict[int, DeferredStorage] = {}
         self._weights_left = WEIGHTS_COMPUTED
@@ -83,7 +83,7 @@ class DeferredStorages:
             self.is_worth_deferring(tensor.nbytes)
             and is_whole(tensor)
             and host_tensors.is_only_view(tensor)
-            and tensor.data_ptr() not in self.exported
+            and tensor.untyped_storage() not in self.exported
             and tensor.untyped_storage().resizable()  # Not if numpy or another process shares it.
         ):
             return None

@@ -30,6 +30,10 @@ def test_the_large_tensors_of_the_cases_are_deferred(results):
     assert results["deferred"] == [True, True, False]
 
 
+def test_an_export_that_is_over_keeps_no_later_tensor_from_being_deferred(results):
+    assert results["deferred_after_exports"] == [True] * 100
+
+
 def test_data_is_computed_before_a_fork_and_weights_are_not(results):
     assert results["resident_after_fork"] == [True, False]
 

@@ -301,6 +301,13 @@ def resident_after_fork():
     return [is_touched(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 
 
+def deferred_after_exports():
+    """malloc hands out the address of an exported tensor again, once that is freed."""
+    exported = [np.from_dlpack(torch.empty(64 * 48, dtype=torch.int16)) for _ in range(100)]
+    del exported
+    return [has_key(x) for x in [drawn().half() for _ in range(100)]]
+
+
 def main():
     content = {"floats": drawn(), "ids": torch.arange(4096), "small": torch.ones(3)}
     torch.save(content, "old.pt")
@@ -324,6 +331,7 @@ def main():
         "cases": len(problems),
         "problems": {name: problem for name, problem in problems.items() if problem},
         "deferred": [has_key(x) for x in (drawn().half(), torch.load("old.pt")["ids"], drawn(4))],
+        "deferred_after_exports": deferred_after_exports(),
         "shared_numbers": int(torch.isin(first, second).sum()),
         "resident_after_fork": resident_after_fork(),
         "made_up": made_up_reads(reads, check),
