@@ -1,5 +1,6 @@
 """Loads the stand-in for the CUDA libraries, and talks to it."""
 
+import atexit
 import ctypes
 import os
 import sys
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_torchmem.errors import MeasurementError
+from pytest_torchmem.virtual_gpu import autograd_threads
 from pytest_torchmem.virtual_gpu.build import ALIASES, DRIVER, build_libraries
 from pytest_torchmem.virtual_gpu.installation import unavailable
 
@@ -63,6 +65,7 @@ def load(properties: DeviceProperties) -> None:
     )
     _library = library
     _set_environment(folder)
+    atexit.register(autograd_threads.wait_until_idle)
 
 
 def _set_environment(folder: Path) -> None:
