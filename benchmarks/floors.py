@@ -116,4 +116,6 @@ def main():
 
 
 if __name__ == "__main__":
+    # The allocator would warn of each free of a tensor that is older than the recording.
+    profiler.cpp_log_level().value = profiler.ERRORS_ONLY
     memory_of(*json.loads(sys.argv[1])) if sys.argv[1:] else main()

@@ -2,7 +2,7 @@
 
     cd some-project && python path/to/benchmarks/real_suite.py PYTEST_ARGUMENTS...
 
-It gives CPU times, and writes no baseline.
+It gives CPU times, the best of a few rounds. The baselines that it compares with are temporary.
 """
 
 import os
@@ -16,6 +16,7 @@ import pytest
 from tabulate import tabulate
 
 FLOOR = "TORCHMEM_BENCHMARK_FLOOR"
+ROUNDS = 2
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -38,6 +39,7 @@ def run(flags, floor=""):
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-m", "pytest", "-q", *sys.argv[1:], *flags]
     environment = os.environ | {FLOOR: floor, "PYTHONPATH": path}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     output = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
     outcome = output.splitlines()[-1].rpartition(" in ")[0]
@@ -46,13 +48,17 @@ def run(flags, floor=""):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        runs = {
-            "bare": run([]),
-            "an empty tracer": run(["-p", "real_suite"], "tracer"),
-            "that and the profiler": run(["-p", "real_suite"], "profiler"),
-            "--torchmem-all": run(["--torchmem-all", f"--torchmem-baseline-dir={folder}"]),
+        measuring = ["--torchmem-all", f"--torchmem-baseline-dir={folder}"]
+        run([*measuring, "--torchmem-update"])  # Python also compiles its bytecode now.
+        kinds = {
+            "bare": ([],),
+            "an empty tracer": (["-p", "real_suite"], "tracer"),
+            "that and the profiler": (["-p", "real_suite"], "profiler"),
+            "--torchmem-all": (measuring,),
         }
-    rows = [[name, s, s / runs["bare"][0], outcome] for name, (s, outcome) in runs.items()]
+        rounds = [{name: run(*how) for name, how in kinds.items()} for _ in range(ROUNDS)]
+    best = {name: min(one[name] for one in rounds) for name in kinds}
+    rows = [[name, s, s / best["bare"][0], outcome] for name, (s, outcome) in best.items()]
     print(tabulate(rows, ["run", "s", "ratio", "outcome"], floatfmt=".1f"))
 
 
