@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from pytest_torchmem.baselines.entries import Entry
@@ -52,7 +52,8 @@ def layer_changes(baseline: Entry, now: Entry) -> Iterator[LayerChange]:
         every = [*edits, *multiples[values]]
         names = list(dict.fromkeys(name for name, _ in every))
         resizes = any(_weights(baseline, name) != _weights(now, name) for name in names)
-        yield LayerChange(key, _sentence(_listed(shown, now), key, values, every), names, resizes)
+        text = _sentence(_listed(shown, now), key, values, _likewise(key, set(shown), every))
+        yield LayerChange(key, text, names, resizes)
 
 
 def _weights(entry: Entry, name: str) -> int:
@@ -76,16 +77,22 @@ def _take_multiples(alike: dict[tuple[str, str], _Edits]) -> dict[str, _Edits]:
     return multiples
 
 
-def _sentence(layers: str, key: str, values: str, edits: Sequence[tuple[str, str]]) -> str:
+def _sentence(layers: str, key: str, values: str, likewise: str) -> str:
     if key == "class":
         return f"layer changed: {layers}: was {values.partition(' -> ')[0]}"
     if key == "frozen":
         return (
             f"layer changed: {layers}: {'now' if values.endswith('True') else 'no longer'} frozen"
         )
-    others = list(dict.fromkeys(own for _, own in edits if own != key))
-    likewise = f" (and so did {listed(others, 2)})" if others else ""
     return f"layer changed: {layers}: {key} {values}{likewise}"
+
+
+def _likewise(key: str, shown: Container[str], edits: _Edits) -> str:
+    """The other settings that moved with ``key``: those of the layers shown, if they have any."""
+    others = [(name, own) for name, own in edits if own != key]
+    here = [(name, own) for name, own in others if name in shown]
+    keys = list(dict.fromkeys(own for _, own in here or others))
+    return f" (and so did {listed(keys, 2)}{'' if here else ' elsewhere'})" if keys else ""
 
 
 def _outermost(names: Sequence[str]) -> list[str]:

@@ -52,6 +52,12 @@ def test_sizes_that_follow_from_a_width_are_told_with_it():
     assert "out_features 16 -> 24" in cause
 
 
+def test_a_setting_of_another_layer_is_not_told_as_this_ones():
+    assert causes(entry_for(chain(width=16)), entry_for(chain(width=24)))[0] == (
+        "layer changed: 0 (Linear): out_features 16 -> 24 (and so did in_features elsewhere)"
+    )
+
+
 def test_a_larger_head_comes_before_the_loss_that_it_makes_larger():
     def loss(logits):
         return logits.log_softmax(-1).sum()
