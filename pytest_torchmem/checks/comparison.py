@@ -51,6 +51,8 @@ class Finding(NamedTuple):
     """The two amounts are the figure's degrees in n."""
     is_estimate: bool = False
     """``now`` is a prediction that is not exact."""
+    is_conflict: bool = False
+    """The baseline is missing because a merge has left it as a conflict."""
 
     @property
     def ratio(self) -> float:

@@ -173,7 +173,9 @@ class ItemChecker:
             changes, excused = self._changes_from(baseline, entry, measurement)
             findings += changes
             if baseline.conflict and not options.update:
-                findings.append(comparison.overall(Status.MISSING, entry))
+                findings.append(
+                    comparison.overall(Status.MISSING, entry)._replace(is_conflict=True)
+                )
             moved = comparison.moved_figures(changes)
             others = environment_notes(baseline, entry, key.device, moved)
             notes += visible(others, options.note_actions)

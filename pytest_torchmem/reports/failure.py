@@ -107,7 +107,7 @@ def _headline(finding: Finding, comparison: Comparison) -> str:
     name, device = comparison.measurement.name, device_kind(comparison.measurement)
     figure, unit = finding.figure, unit_of(finding.figure)
     if finding.status is Status.MISSING:
-        if comparison.baseline and comparison.baseline.conflict:
+        if finding.is_conflict:
             return (
                 f"two merged branches changed the baseline of {name!r} on {device} differently, "
                 "so it must be recorded again."

@@ -122,8 +122,10 @@ def causes_for(record: ReportRecord) -> list[str]:
     first = key_findings(record)[0]
     if record.details.causes or not record.status.is_bad:
         return record.details.causes
+    if first.is_conflict:
+        return ["two merged branches changed its baseline differently"]
     if first.status is Status.MISSING:
-        return ["the test is new or renamed, or two merged branches changed its baseline"]
+        return ["the test is new or renamed"]
     if first.status is Status.LOST:
         spec = FIGURES[first.figure]
         reason = "Only measure_scaling gives it." if first.of_degree else spec.if_absent

@@ -52,7 +52,7 @@ def cells_of(finding: Finding) -> list[str]:
     if finding.status is Status.OVER_BUDGET:
         expected = f"max {expected}"
     change = _INSTEAD_OF_CHANGE.get(finding.status) or change_text(finding)
-    return [subject_of(finding), expected, now, change]
+    return [subject_of(finding), expected, now, "conflict" if finding.is_conflict else change]
 
 
 def subject_of(finding: Finding) -> str:

@@ -66,6 +66,7 @@ def test_a_row_has_its_finding_and_its_change_in_memory(findings, rows):
         (Finding(OVER, "peak", KiB, 100 * KiB), "largest part of peak: 100.0 KiB in fc (Linear)"),
         (Finding(Status.LOST, "leak", 0, None), "leak is no longer measured. Only measure_steps"),
         (Finding(Status.MISSING, "peak", None, KiB), "the test is new or renamed"),
+        (Finding(Status.MISSING, "peak", None, KiB, is_conflict=True), "two merged branches"),
     ],
 )
 def test_a_failure_that_no_change_explains_says_what_is_known(finding, cause):
