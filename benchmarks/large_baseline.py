@@ -23,9 +23,14 @@ def seconds(function: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=2500)
-    amounts = {"calls": 1, "weights": 4096, "activations": 65536, "peak": 69632, "flops": 10**9}
-    layer = LayerEntry("Conv2d", {"dtype": "float32", "kernel_size": [3, 3]}, amounts)
-    entry = Entry({"peak": 2**30}, {f"blocks.{n}.conv": layer for n in range(100)}, {})
+    amounts = {"calls": 1, "weights": 4096, "activations": 65536, "peak": 69632}
+    settings = {"dtype": "float32", "kernel_size": [3, 3]}
+    # No two layers are alike, or they would share a row.
+    layers = {
+        f"blocks.{n}.conv": LayerEntry("Conv2d", settings, amounts | {"flops": 10**9 + n})
+        for n in range(100)
+    }
+    entry = Entry({"peak": 2**30}, layers, {})
     keys = [EntryKey(f"test_step[{n}]", "step", "cpu") for n in range(parser.parse_args().tests)]
     with tempfile.TemporaryDirectory() as name:
         path, store = Path(name, "a.json"), BaselineStore(Path(name))
