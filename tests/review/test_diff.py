@@ -33,6 +33,13 @@ def test_it_opens_with_the_cause_then_has_the_figures_and_the_folded_layers(repo
     assert repo.torchmem("diff", "--exit-code").status == 0
 
 
+@pytest.mark.parametrize("names", [[" HEAD~1 ", "HEAD\r\n"], [" HEAD~1 ... HEAD"], ["HEAD~1.. "]])
+def test_spaces_around_a_revision_do_not_count(repo, names):
+    repo.commit(test_a=net(25))
+    repo.commit(test_a=net(50))
+    assert repo.torchmem("diff", *names).lines[0].endswith(": 1 regressed")
+
+
 def test_the_worst_comes_first(repo):
     flops = {"peak": 1024 * 7, "flops": 5}
     repo.commit(
