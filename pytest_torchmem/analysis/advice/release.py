@@ -49,9 +49,12 @@ def release_advice(step: StepLifetimes, replay: Replay, variables: Variables) ->
             # In a program's loop, the same variable still has the last step's tensor.
             for older in leftovers.get((reference.tensor.own_line, reference.tensor.size), ()):
                 rewrite.remove(older)
-        gone = (one for one, time in rewrite.deaths.items() if time <= replay.peak_time)
-        if size := sum(one.size for one in gone if replay.is_at_peak(one)):
-            trials.append((size, rewrite, releases))
+        early = (one for one, time in rewrite.deaths.items() if time <= replay.peak_time)
+        gone = set(filter(replay.is_at_peak, early))
+        if size := sum(one.size for one in gone):
+            # The line may also make a tensor that is needed until after the peak.
+            helpful = [one for one in releases if one.reference.tensor in gone]
+            trials.append((size, rewrite, helpful or releases))
     for size, rewrite, releases in sorted(trials, key=itemgetter(0), reverse=True)[:_MOST_TRIED]:
         yield Advice("release", replay.saving(rewrite), _text(releases, size))
 

@@ -76,6 +76,19 @@ def test_it_is_for_the_step_that_has_the_peak(largest):
     assert savings(step) == [("release", 4 * MIB)]
 
 
+def test_of_two_tensors_from_one_line_it_tells_of_the_one_that_can_go():
+    def run():
+        small, large = torch.ones(MIB), torch.ones(2 * MIB)
+        total = small.sum()
+        return (large.repeat(2) * total).sum()
+
+    with measure() as step:
+        run()
+    assert savings(step) == [("release", 4 * MIB)]
+    assert step.advice[0].text.startswith("`small`")
+    assert f"after line {run.__code__.co_firstlineno + 2}." in step.advice[0].text
+
+
 def test_a_measurement_keeps_no_module_alive():
     def apply(layer, data):
         return layer(data)
