@@ -63,8 +63,9 @@ def test_a_transposed_gradient_comes_back_dense(compute):
     assert backward(compute(x), x, torch.empty_like(x))[1][0].is_contiguous()
 
 
-def test_group_norm_keeps_a_copy_with_the_channels_first():
-    assert forward(functional.group_norm, images(LAST), 2)[0] == 2 * MiB + 2 * 4 * 2 * F32
+def test_group_norm_keeps_a_copy_with_the_channels_first_before_torch_2_14():
+    copy = MiB if torch.__version__ < "2.14" else 0
+    assert forward(functional.group_norm, images(LAST), 2)[0] == MiB + copy + 2 * 4 * 2 * F32
     assert functional.group_norm(images(LAST), 2).is_contiguous()
 
 
