@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pytest_torchmem.virtual_gpu import autograd_threads
+
 
 class Blank:
     """A tensor that is still to be made, with no values."""
@@ -78,7 +80,11 @@ class Call(NamedTuple):
                 for one in outputs
             ]
             torch.cuda.reset_peak_memory_stats()
-            torch.autograd.backward(outputs, gradients)
+            try:
+                torch.autograd.backward(outputs, gradients)
+            finally:
+                # After an error above all, its thread may hold these tensors into the next call.
+                autograd_threads.wait_until_idle()
             figures.append(torch.cuda.max_memory_allocated())
         return [figure - before for figure in figures]
 
