@@ -51,11 +51,11 @@ def _revisions(repository: Repository, names: Sequence[str]) -> tuple[Revision, 
         raise click.UsageError("diff takes two revisions at most.")
     if len(names) == 2:
         return repository.resolve(names[0]), repository.resolve(names[1])
-    name = names[0].strip() if names else "HEAD"
+    name = names[0] if names else "HEAD"
     dots = "..." if "..." in name else ".."
     if dots not in name:
         return repository.resolve(name), None
-    old, new = (repository.resolve(part or "HEAD") for part in name.split(dots, 1))
+    old, new = (repository.resolve(part.strip() or "HEAD") for part in name.split(dots, 1))
     return repository.merge_base(old, new) if dots == "..." else old, new
 
 

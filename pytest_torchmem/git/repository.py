@@ -52,14 +52,15 @@ class Repository:
 
     def resolve(self, name: str) -> Revision:
         """``A...B`` is the commit at which the two parted, as for ``git checkout``."""
-        if commit := self._commit_named(name := name.strip()):
+        name = name.strip() or name
+        if commit := self._commit_named(name):
             return Revision(name, commit)
         first, dots, second = name.partition("...")
         if dots:
             return self.merge_base(self.resolve(first or "HEAD"), self.resolve(second or "HEAD"))
         if name.startswith(("HEAD", "@")) and not self._commit_named("HEAD"):
             raise GitError(f"{name!r} names nothing, since this branch has no commit yet.")
-        if not name or name.startswith("-"):
+        if not name.strip() or name.startswith("-"):
             raise GitError(f"{name!r} is not a revision. Name a branch, a tag or a commit.")
         problem = f"git knows no commit named {name!r}."
         if self._commit_named(remote := f"origin/{name}"):
