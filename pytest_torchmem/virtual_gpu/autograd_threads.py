@@ -5,12 +5,11 @@ that thread asks for the GIL once Python is finalizing, the process aborts. No k
 program waiting on a virtual GPU, so on a busy core that is the usual end of a short script.
 """
 
-import re
 import time
-from contextlib import suppress
-from pathlib import Path
 
-_AT_WORK = re.compile(rb"\(pt_autograd_\d+\) [RD] ")
+from pytest_torchmem.recording import native_threads
+
+_NAME = b"pt_autograd_"
 # A daemon thread may never stop giving them work.
 _MOST_SECONDS = 5
 
@@ -22,9 +21,9 @@ def wait_until_idle() -> None:
 
 
 def _any_at_work() -> bool:
-    """Reading a file releases the GIL, so a thread that waits for that is not seen asleep."""
-    for status in Path("/proc/self/task").glob("*/stat"):
-        with suppress(OSError):  # The thread has ended.
-            if _AT_WORK.search(status.read_bytes()):
-                return True
-    return False
+    if not native_threads.FOLDER.is_dir():
+        return False
+    threads = map(native_threads.status, native_threads.ids())
+    return any(
+        name.startswith(_NAME) and state in native_threads.AT_WORK for name, state in threads
+    )

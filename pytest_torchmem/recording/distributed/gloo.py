@@ -9,12 +9,11 @@ import threading
 import time
 import weakref
 from functools import partial
-from io import FileIO
-from pathlib import Path
 from types import FrameType
 
 import torch
 
+from pytest_torchmem.recording import native_threads
 from pytest_torchmem.recording.tracing.frame_locals import call_arguments, first_argument
 from pytest_torchmem.recording.tracing.tracer import OnReturn
 from pytest_torchmem.recording.tracking.containers import tensors_in
@@ -24,8 +23,7 @@ from pytest_torchmem.torch_compat.dispatcher import name_if_operator
 from pytest_torchmem.torch_compat.modes import never_compile
 from pytest_torchmem.torch_compat.tensors import unwrap
 
-_THREADS = Path("/proc/self/task")
-CAN_BE_WATCHED = _THREADS.is_dir()
+CAN_BE_WATCHED = native_threads.FOLDER.is_dir()
 _TIMEOUT, _POLL_INTERVAL = 2.0, 0.0001  # Seconds.
 
 
@@ -40,12 +38,12 @@ class GlooThreads:
 
     def find(self) -> set[str]:
         """The threads that may be workers."""
-        names = {thread: self._name_of(thread) for thread in os.listdir(_THREADS)}
+        names = {thread: self._name_of(thread) for thread in native_threads.ids()}
         named = {thread for thread, name in names.items() if name == distributed.GLOO_THREAD_NAME}
         if named or not (in_process_group() and "gloo" in torch.distributed.get_backend_config()):
             return named
         # Older torch gives them no name, so they have the process's.
-        inherited = _status(str(os.getpid()))[0]
+        inherited = native_threads.status(str(os.getpid()))[0]
         pythons = {str(thread.native_id) for thread in threading.enumerate()}
         return {thread for thread, name in names.items() if name == inherited} - pythons
 
@@ -55,8 +53,7 @@ class GlooThreads:
             return
         for thread in self.find() - {str(threading.get_native_id())}:
             deadline = time.monotonic() + _TIMEOUT
-            # Reading releases the GIL, so a worker that needs it shows as running.
-            while (status := _status(thread))[1] in (b"R", b"D"):
+            while (status := native_threads.status(thread))[1] in native_threads.AT_WORK:
                 if time.monotonic() > deadline:
                     if status[0] != distributed.GLOO_THREAD_NAME:
                         self._names[thread] = b"not gloo's, as it never sleeps"
@@ -106,7 +103,7 @@ class GlooThreads:
     def _name_of(self, thread: str) -> bytes:
         if thread in self._names:
             return self._names[thread]
-        name, state = _status(thread)
+        name, state = native_threads.status(thread)
         # A thread that has yet to run has not named itself.
         if state == b"S":
             self._names[thread] = name
@@ -116,16 +113,6 @@ class GlooThreads:
 def in_process_group() -> bool:
     # Not by way of torch.distributed, which tests mock.
     return torch.distributed.is_available() and torch.distributed.distributed_c10d.is_initialized()
-
-
-def _status(thread: str) -> tuple[bytes, bytes]:
-    """A thread's name and state; both empty once it has ended."""
-    try:
-        with FileIO(_THREADS / thread / "stat") as stat:  # The test may have mocked `open`.
-            head, _, rest = stat.readall().rpartition(b") ")
-    except OSError:
-        return b"", b""
-    return head.partition(b"(")[2], rest[:1]
 
 
 def _storages(value: object) -> list[torch.UntypedStorage]:
